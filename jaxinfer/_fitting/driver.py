@@ -1,0 +1,212 @@
+"""The one iteration driver: stopping, restarts, progress and interruption."""
+
+import numbers
+import sys
+import time
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any, Generic, NamedTuple, TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxinfer import _inputs
+from jaxinfer._numerics.compile import compiled
+from jaxinfer._numerics.loops import select
+
+Params = TypeVar("Params")
+
+# An eager fit returns to Python about this often, in seconds, so that Ctrl-C and the progress bar work.
+CHUNK_SECONDS = 0.1
+BAR_DELAY_SECONDS = 2.0
+# A loss that has not reached a new low for this many steps, or a quarter of all, has converged to its rounding error.
+PATIENCE = 50
+
+
+class ConvergenceWarning(UserWarning):
+    """An eager fit stopped before it converged."""
+
+
+class Fit(NamedTuple, Generic[Params]):
+    """The result of every fit.
+
+    Attributes:
+        params: The fitted parameters.
+        loss: What was minimised, at `params`.
+        loss_history: `(max_iters,)`. Entry `i` is the loss after step `i + 1`; the last one pads the rest.
+        num_iters: The number of steps taken.
+        converged: Whether the loss stopped changing, to `tol` per observation. Never with `tol=0`.
+    """
+
+    params: Params
+    loss: Array
+    loss_history: Array
+    num_iters: Array
+    converged: Array
+
+
+class Update(NamedTuple):
+    """What a model's step function returns for given parameters."""
+
+    loss: Array  # at the given parameters
+    params: Any  # the next ones
+    gain: Array  # a lower bound on the fall of the loss, free of the cancellation in subtracting two losses
+    collapsed: Array  # whether the next parameters rest on a variance floor
+
+
+class Schedule(NamedTuple):
+    """The checked, static options of a fit."""
+
+    name: str
+    max_iters: int
+    tol: float
+    progress: bool | None
+
+
+def schedule(name: str, max_iters: Any, tol: Any, progress: Any) -> Schedule:
+    """Check the options of the public function `name`."""
+    if not isinstance(tol, numbers.Real) or not 0 <= float(tol) < float("inf"):
+        raise ValueError(f"tol must be a non-negative number, and is static, but got {tol!r}")
+    if progress not in (None, True, False):
+        raise ValueError(f"progress must be True, False or None, but got {progress!r}")
+    return Schedule(name, _inputs.as_count("max_iters", max_iters), float(tol), progress)
+
+
+class _State(NamedTuple):
+    """A step learns the loss of the parameters that it starts from, so `fit` trails `candidate` by one step."""
+
+    fit: Fit
+    candidate: Update
+    collapsed: Array
+    lowest: Array
+    lowest_at: Array
+    failed: Array  # the candidate had no finite loss
+
+
+Step = Callable[[Any, Any], Update]
+
+
+@compiled("max_iters")
+def _begin(params: Any, max_iters: int) -> _State:
+    nan = jnp.full((), jnp.nan, jax.tree.leaves(params)[0].dtype)
+    no, count = jnp.bool_(False), jnp.int32(-1)
+    fit = Fit(params, nan, jnp.full(max_iters, nan), count, no)
+    return _State(fit, Update(nan, params, nan, no), no, jnp.full_like(nan, jnp.inf), count, no)
+
+
+def _take_step(step: Step, state: _State, data: Any, tolerance: Array) -> _State:
+    """One step. A negative tolerance is never met."""
+    fit, candidate = state.fit, state.candidate
+    update, count = step(candidate.params, data), fit.num_iters + 1
+    improved = update.loss < state.lowest
+    lowest_at = jnp.where(improved, count, state.lowest_at)
+    change = jnp.abs(update.loss - fit.loss) - jnp.finfo(fit.loss.dtype).eps * jnp.abs(fit.loss)
+    stalled = count - lowest_at >= jnp.maximum(PATIENCE, count // 4)
+    converged = (tolerance >= 0) & ((jnp.maximum(change, candidate.gain) <= tolerance) | stalled)
+    history = fit.loss_history.at[jnp.maximum(count - 1, 0)].set(update.loss)
+    fit = Fit(candidate.params, update.loss, history, count, converged)
+    lowest = jnp.where(improved, update.loss, state.lowest)
+    taken = _State(fit, update, candidate.collapsed, lowest, lowest_at, state.failed)
+    return select(jnp.isfinite(update.loss), taken, state._replace(failed=jnp.bool_(True)))
+
+
+@compiled("step")
+def _advance(step: Step, state: _State, data: Any, tolerance: Array, stop: Array | int) -> _State:
+    """Take steps until convergence, failure or step `stop`."""
+    return lax.while_loop(
+        lambda state: ~(state.fit.converged | state.failed) & (state.fit.num_iters < stop),
+        lambda state: _take_step(step, state, data, tolerance),
+        state,
+    )
+
+
+@compiled()
+def _best(states: _State) -> tuple[Fit, Array]:
+    """The best of stacked runs, and whether it failed."""
+    losses = jnp.where(jnp.isnan(states.fit.loss), jnp.inf, states.fit.loss)
+    sound = jnp.isfinite(losses) & ~states.collapsed & ~states.failed
+    index = jnp.argmin(jnp.where(sound | ~sound.any(), losses, jnp.inf))
+    fit, failed = jax.tree.map(lambda x: x[index], (states.fit, states.failed))
+    steps = jnp.maximum(fit.num_iters, 0)
+    history = jnp.where(jnp.arange(len(fit.loss_history)) < steps, fit.loss_history, fit.loss)
+    params = jax.tree.map(lambda x: jnp.where(jnp.isnan(fit.loss), jnp.nan, x), fit.params)
+    return Fit(params, fit.loss, history, steps, fit.converged), failed
+
+
+@compiled()
+def _stack(trees: Sequence[Any]) -> Any:
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+
+
+@compiled("step", "plan")
+def _run_traced(step: Step, plan: Schedule, states: Sequence[_State], data: Any, tolerance: Array) -> Fit:
+    def run_all_steps(state: _State, data: Any, tolerance: Array) -> _State:
+        return lax.scan(lambda s, _: (_take_step(step, s, data, tolerance), None), state, length=plan.max_iters + 1)[0]
+
+    @jax.custom_jvp
+    def run_to_tolerance(state: _State, data: Any, tolerance: Array) -> _State:
+        return _advance(step, state, data, tolerance, plan.max_iters)
+
+    @run_to_tolerance.defjvp
+    def refuse(*_: Any) -> Any:
+        raise ValueError(
+            f"{plan.name} cannot be differentiated while it stops at a tolerance. Pass tol=0 to differentiate through "
+            "exactly max_iters steps, or apply jax.lax.stop_gradient to its arguments"
+        )
+
+    run = run_to_tolerance if plan.tol else run_all_steps
+    return _best(lax.map(lambda state: run(state, data, tolerance), _stack(states)))[0]
+
+
+def _progress_bar(plan: Schedule, runs: int) -> Any:
+    from tqdm.auto import tqdm  # imported late, because it imports IPython's widgets
+
+    watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
+    shown = watched if plan.progress is None else plan.progress
+    delay = 0 if plan.progress else BAR_DELAY_SECONDS
+    return tqdm(total=runs * plan.max_iters, desc=plan.name, disable=not shown, delay=delay, leave=bool(plan.progress))
+
+
+def _run_eagerly(step: Step, plan: Schedule, states: Sequence[_State], data: Any, tolerance: Array) -> Fit:
+    finished, chunk = [], 1
+    with _progress_bar(plan, len(states)) as bar:
+        for state in states:
+            done = 0
+            while done < plan.max_iters:
+                started = time.perf_counter()
+                state = _advance(step, state, data, tolerance, min(done + chunk, plan.max_iters))
+                count, loss, *ended = jax.device_get((state.fit.num_iters, state.fit.loss, state.fit.converged, state.failed))
+                pace = max(int(count) - done, 1) / (time.perf_counter() - started)
+                chunk = max(1, min(8 * chunk, int(CHUNK_SECONDS * pace)))
+                reached = plan.max_iters if any(ended) else int(count)
+                bar.set_postfix_str(f"loss {loss:.7g}", refresh=False)
+                bar.update(reached - done)
+                done = reached
+            finished.append(state)
+    fit, failed = _best(_stack(finished))
+    if plan.tol and not fit.converged and jnp.isfinite(fit.loss):
+        reason = "its next step gave a loss that is not finite" if failed else "raise max_iters, or tol"
+        message = f"{plan.name} did not converge in {fit.num_iters} steps; {reason}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+    return fit
+
+
+def iterate(step: Step, starts: Sequence[Any], data: Any, num_observations: Any, plan: Schedule) -> Fit:
+    """Repeat `step` from each start, and return the run with the lowest loss among those that did not collapse.
+
+    Args:
+        step: `(params, data) -> Update`. Static, so equal functions must compare equal to be compiled once.
+        starts: The parameters from which to start.
+        data: A pytree for `step`.
+        num_observations: What `plan.tol` is multiplied by.
+        plan: From `schedule`.
+
+    Returns:
+        The fit. A step to a loss that is not finite is never taken; if the start has none, the fit is all NaN.
+    """
+    states = [_begin(start, plan.max_iters) for start in starts]
+    tolerance = jnp.asarray(plan.tol * num_observations if plan.tol else -1, states[0].lowest.dtype)
+    if _inputs.is_traced((states, data, tolerance)):
+        return _run_traced(step, plan._replace(progress=None), states, data, tolerance)
+    return _run_eagerly(step, plan, states, jax.device_put(data), tolerance)

@@ -1,0 +1,212 @@
+"""Conversion and checks at the public boundary.
+
+Shapes are always checked. Values are checked when they are concrete, with NumPy, because inside a trace `jnp` turns
+even a concrete array into a tracer.
+"""
+
+import numbers
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+
+# Float64 data are refused when their spread is under this many float32 rounding errors of their size.
+ERASED = 8
+
+
+def is_traced(tree: Any) -> bool:
+    return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def as_array(name: str, value: Any) -> Any:
+    """A JAX or NumPy array of real numbers, in the dtype that `value` has."""
+    if isinstance(value, jax.Array):
+        array = value
+    elif isinstance(value, list | tuple) and is_traced(value):
+        array = jnp.asarray(value)
+    else:
+        try:
+            array = np.asarray(value)
+            if array.dtype == object and hasattr(value, "to_numpy"):  # pandas, with mixed or nullable columns
+                array = value.to_numpy(float, na_value=np.nan)
+        except (TypeError, ValueError) as error:
+            raise ValueError(
+                f"{name} must be a rectangular array of numbers ({error}); jaxinfer.pad joins unequal sequences"
+            ) from None
+    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+        raise ValueError(f"{name} must hold real numbers, but got {type(value).__name__} of dtype {array.dtype}")
+    if isinstance(value, np.ma.MaskedArray):
+        return np.where(value.mask, np.nan, array)
+    return array
+
+
+def as_floats(values: dict[str, Any], data: Iterable[str] = ()) -> dict[str, Any]:
+    """Convert named values to one float dtype, passing `None` through.
+
+    That is float64 if x64 is on and an array is float64, and otherwise float32. Python floats and lists of them adapt
+    to the float arrays beside them. The values named in `data` are rows or sequences, checked for lost variation.
+    """
+    arrays = {name: as_array(name, value) for name, value in values.items() if value is not None}
+    floats = {name: x.dtype for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+    firm = [
+        dtype
+        for name, dtype in floats.items()
+        if type(values[name]) not in (float, list, tuple) and not getattr(values[name], "weak_type", False)
+    ]
+    wide = any(dtype.itemsize >= 8 for dtype in firm or floats.values())
+    dtype = jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
+    for name in data:
+        if name in arrays and dtype == np.float32:
+            _check_variation(name, arrays[name])
+    with np.errstate(over="ignore"):
+        converted = {
+            name: x if x.dtype == dtype and not getattr(x, "weak_type", False) else x.astype(dtype)
+            for name, x in arrays.items()
+        }
+    return values | converted
+
+
+def _check_variation(name: str, x: Any) -> None:
+    if isinstance(x, jax.core.Tracer) or x.dtype.itemsize < 8 or x.size == 0:
+        return
+    x = np.asarray(x, float).reshape(-1, x.shape[-1] if x.ndim > 1 else 1)
+    low, high = np.fmin.reduce(x), np.fmax.reduce(x)
+    size = np.maximum(np.abs(low), np.abs(high))
+    with np.errstate(invalid="ignore"):
+        spread = high - low
+    erased = (spread > 64 * np.finfo(float).eps * size) & (spread < ERASED * np.finfo(np.float32).eps * size)
+    if erased.any():
+        column = erased.argmax()
+        raise ValueError(
+            f"{name} varies by {spread[column]:.3g} around {size[column]:.9g} in feature {column}, which float32 "
+            "would erase; subtract a reference value first, or turn on jax_enable_x64 and pass float64"
+        )
+
+
+def check_shape(name: str, x: Any, *allowed: tuple[int, ...], hint: str = "") -> None:
+    if x.shape not in allowed:
+        expected = " or ".join(map(str, dict.fromkeys(allowed)))
+        raise ValueError(f"{name} must have shape {expected}, but got {x.shape}{hint}")
+
+
+def check_option(name: str, value: Any, options: Sequence[str]) -> None:
+    if not isinstance(value, str) or value not in options:
+        raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, but got {value!r}")
+
+
+def as_count(name: str, value: Any, minimum: int = 1) -> int:
+    """A static size."""
+    if isinstance(value, jax.Array) and not is_traced(value) and value.ndim == 0:
+        value = value.item()
+    if isinstance(value, bool) or not isinstance(value, numbers.Integral) or value < minimum:
+        static = "; it is static, so it cannot be traced" if is_traced(value) else ""
+        raise ValueError(f"{name} must be an integer of at least {minimum}, but got {value!r}{static}")
+    return int(value)
+
+
+def check_key(key: Any) -> None:
+    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
+    typed = isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+    if shape != (() if typed else (2,)) or not (typed or dtype == np.uint32):
+        got = type(key).__name__ + ("" if shape is None else f" of shape {shape}")
+        raise ValueError(f"key must be one random key, such as jax.random.key(0), but got {got}")
+
+
+def as_sequences(name: str, x: Any, features: int | None = None) -> tuple[Any, bool]:
+    """`(T,)`, `(T, D)` or `(B, T, D)` as `(B, T, D)`, and whether it was a batch."""
+    x = as_array(name, x)
+    shape, size = x.shape, "D" if features is None else features
+    x = x[:, None] if x.ndim == 1 else x
+    if x.ndim not in (2, 3) or (features is not None and x.shape[-1] != features):
+        hint = ""
+        if len(shape) == 2 and features == 1:
+            hint = "; a batch of scalar series is (B, T, 1)"
+        elif len(shape) == 2 and shape[0] == features:
+            hint = "; time is the first axis, so transpose it"
+        raise ValueError(f"{name} must have shape (T, {size}) or (B, T, {size}), but got {shape}{hint}")
+    if x.size == 0:
+        raise ValueError(f"{name} must not be empty, but got shape {shape}")
+    return (x, True) if x.ndim == 3 else (x[None], False)
+
+
+def as_lengths(lengths: Any, y: Any, batched: bool) -> Any:
+    """The `(B,)` lengths of the sequences `y`, or `None`."""
+    if lengths is None:
+        return None
+    lengths = as_array("lengths", lengths)
+    if not jnp.issubdtype(lengths.dtype, jnp.integer):
+        raise ValueError(f"lengths must be integers, but got dtype {lengths.dtype}")
+    check_shape("lengths", lengths, (len(y),) if batched else (), hint=", for one length per sequence")
+    if not is_traced(lengths):
+        lengths = np.asarray(lengths)
+        if (bad := (lengths < 0) | (lengths > y.shape[1])).any():
+            raise ValueError(f"lengths must be from 0 to the {y.shape[1]} steps of y, but got {lengths[bad][0]}")
+    return lengths.astype(np.int32).reshape(-1)
+
+
+def check_not_infinite(name: str, x: Any) -> None:
+    if not is_traced(x) and np.isinf(x).any():
+        raise ValueError(f"{name} must be finite, but holds an infinite value; mark a missing value with NaN")
+
+
+def check_sequence_values(name: str, x: Any, lengths: Any, *, missing: bool) -> None:
+    """Refuse infinities in `(B, T, D)` sequences, and NaN unless it means `missing`. Padding is not looked at."""
+    if is_traced((x, lengths)):
+        return
+    if isinstance(x, jax.Array):
+        with jax.ensure_compile_time_eval():  # one reduction where the data are, and no copy to the host
+            if not _has_bad_values(x, missing):
+                return
+    x = np.asarray(x)
+    bad = np.isinf(x) if missing else ~np.isfinite(x)
+    if lengths is not None:
+        bad = bad & (np.arange(x.shape[1]) < lengths[:, None])[:, :, None]
+    if bad.any():
+        sequence, step, feature = np.argwhere(bad)[0]
+        where = f"step {step}, feature {feature}" + (f" of sequence {sequence}" if len(x) > 1 else "")
+        advice = "; mark a missing value with NaN" if missing else ""
+        raise ValueError(f"{name} must be finite, but is infinite{'' if missing else ' or NaN'} at {where}{advice}")
+
+
+@jax.jit
+def _has_bad_values(x: Array, missing: bool) -> Array:
+    return (jnp.isinf(x) | (jnp.isnan(x) & ~jnp.bool_(missing))).any()
+
+
+def pad(sequences: Iterable[Any]) -> tuple[Array, Array]:
+    """Join sequences of unequal length into a batch.
+
+    Args:
+        sequences: Each `(T_i, D)`, or `(T_i,)`. One-dimensional integers are symbols, and floats are one feature.
+
+    Returns:
+        The batch, `(B, T, D)` or `(B, T)` for symbols, padded with zeros; and the `(B,)` lengths to pass with it.
+
+    Example:
+        >>> batch, lengths = pad([[1.0, 2.0, 3.0], [4.0]])
+        >>> batch.shape, lengths.tolist()
+        ((2, 3, 1), [3, 1])
+    """
+    named = {f"sequences[{i}]": x for i, x in enumerate(sequences)}
+    if not named:
+        raise ValueError("sequences must hold at least one sequence, but got none")
+    arrays = {name: as_array(name, x) for name, x in named.items()}
+    real = any(x.size and jnp.issubdtype(x.dtype, jnp.floating) for x in arrays.values())
+    if real:
+        arrays = {name: x[:, None] if x.ndim == 1 else x for name, x in as_floats(named).items()}
+    longest = max(arrays.values(), key=lambda x: x.shape[:1])
+    for name, x in arrays.items():
+        if x.ndim not in (1, 2) or (x.size and x.shape[1:] != longest.shape[1:]):
+            raise ValueError(f"{name} must have shape (T,) or (T, D) like the longest, {longest.shape}, but got {x.shape}")
+    if real and longest.dtype == np.float32 and not is_traced(named):
+        rows = [as_array(name, x).reshape(len(x), -1) for name, x in named.items() if len(x)]
+        _check_variation("sequences", np.concatenate(rows))
+    xp = jnp if is_traced(arrays) else np
+    tail = [(0, 0)] * (longest.ndim - 1)
+    parts = [
+        xp.pad(x, [(0, len(longest) - len(x)), *tail]) if len(x) else xp.zeros_like(longest) for x in arrays.values()
+    ]
+    return jnp.asarray(xp.stack(parts)), jnp.asarray([len(x) for x in arrays.values()], jnp.int32)

@@ -1,0 +1,1 @@
+"""Small-matrix algebra, loops and batching: everything that is tuned to XLA."""

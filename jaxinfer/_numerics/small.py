@@ -1,0 +1,86 @@
+"""Algebra on many small matrices at once.
+
+A matrix has shape `(rows, columns, *lanes)`, and a vector is a matrix of one column. The lanes hold independent
+problems and broadcast. They come last so that each entry is one contiguous run for SIMD units and GPU threads, and
+no library is ever called on a tiny matrix.
+"""
+
+from collections.abc import Sequence
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+# A product whose sides are at most this long, or twice it on one side, compiles to plain loops.
+SMALL = 24
+
+
+@jax.custom_jvp
+def _sum_second_axis(x: Array) -> Array:
+    # XLA:CPU hands a sum that it recognises to a library, which is slower here and cannot run inside `one_kernel`.
+    return lax.reduce(x, np.zeros((), x.dtype), lambda a, b: b - (-a), (1,))
+
+
+_sum_second_axis.defjvp(lambda x, dx: (_sum_second_axis(x[0]), dx[0].sum(1)))
+
+
+def row_sums(a: Array) -> Array:
+    """The sum of each row, `(rows, *lanes)`."""
+    return _sum_second_axis(a)
+
+
+@jax.jit
+def matmul(a: Array, b: Array) -> Array:
+    """The matrix product in each lane."""
+    _, middle, longest = sorted((a.shape[0], *b.shape[:2]))
+    if middle > SMALL or longest > 2 * SMALL:
+        return jnp.einsum("ik...,kj...->ij...", a, b, precision="highest")
+    return row_sums(a[:, :, None] * b[None])
+
+
+def transpose(a: Array) -> Array:
+    return jnp.swapaxes(a, 0, 1)
+
+
+def symmetrize(a: Array) -> Array:
+    return (a + transpose(a)) / 2
+
+
+def index_like(size: int, matrix: Array) -> Array:
+    """`0, ..., size - 1` with shape `(size, 1, ..., 1)`, to broadcast against the lanes of `matrix`."""
+    return lax.broadcasted_iota(np.int32, (size,) + (1,) * (matrix.ndim - 2), 0)
+
+
+def identity(size: int, like: Array) -> Array:
+    """The identity, with the dtype of the matrix `like` and lanes that broadcast against it."""
+    index = index_like(size, like)
+    return (index[:, None] == index[None]).astype(like.dtype)
+
+
+def diagonal(a: Array) -> Array:
+    """The diagonal, `(rows, *lanes)`."""
+    return row_sums(jnp.where(identity(a.shape[0], a) > 0, a, 0))
+
+
+def concatenate(parts: Sequence[Array], axis: int) -> Array:
+    """`jnp.concatenate` that broadcasts the other axes."""
+    shape = list(np.max([part.shape for part in parts], axis=0))
+    return lax.concatenate(
+        [jnp.broadcast_to(part, (*shape[:axis], part.shape[axis], *shape[axis + 1 :])) for part in parts], axis
+    )
+
+
+def pad(a: Array, rows: tuple[int, int] = (0, 0), columns: tuple[int, int] = (0, 0)) -> Array:
+    """Add zero rows and columns, `(before, after)` of each."""
+    return lax.pad(a, np.zeros((), a.dtype), [(*rows, 0), (*columns, 0)] + [(0, 0, 0)] * (a.ndim - 2))
+
+
+def to_lanes(a: Array) -> Array:
+    """`(*batch, rows, columns)` to `(rows, columns, *batch)`."""
+    return jnp.moveaxis(a, (-2, -1), (0, 1))
+
+
+def from_lanes(a: Array) -> Array:
+    """The inverse of `to_lanes`."""
+    return jnp.moveaxis(a, (0, 1), (-2, -1))

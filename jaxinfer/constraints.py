@@ -1,0 +1,123 @@
+"""Parameter classes, and the constraints that their fields declare.
+
+Example:
+    >>> import jaxinfer as ji
+    >>> @ji.parameters
+    ... class Noise:
+    ...     variance: float = ji.field(constraint=ji.constraints.positive)
+    ...     name: str = ji.field(static=True, default="sensor")
+    >>> Noise(1.0).replace(variance=2.0)
+    Noise(variance=2.0, name='sensor')
+"""
+
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator
+from typing import Any, Self, TypeVar, dataclass_transform
+
+import jax
+import numpy as np
+
+from jaxinfer._numerics.factor import INDEFINITE
+
+__all__ = ["Constraint", "field", "nonnegative", "parameters", "positive", "positive_semidefinite", "real"]
+
+Class = TypeVar("Class", bound=type)
+
+
+@dataclasses.dataclass(frozen=True)
+class Constraint:
+    """A set of valid values.
+
+    Attributes:
+        description: Completes the sentence "x must be ...".
+        fault: Says what is wrong with a finite array, or returns `None`. Leading axes are a batch.
+    """
+
+    description: str
+    fault: Callable[[np.ndarray], str | None] = dataclasses.field(repr=False)
+
+    def check(self, name: str, value: Any) -> None:
+        """Raise `ValueError` if `value` is concrete and invalid."""
+        if isinstance(value, jax.core.Tracer):
+            return
+        value = np.asarray(value)
+        if not np.isfinite(value).all():
+            raise ValueError(f"{name} must be finite, but it holds {value[~np.isfinite(value)][0]}")
+        if value.size and (fault := self.fault(value)):
+            raise ValueError(f"{name} must be {self.description}, but {fault}")
+
+
+def _covariance_fault(cov: np.ndarray) -> str | None:
+    variances = np.diagonal(cov, axis1=-2, axis2=-1).astype(float)
+    if variances.min() < 0:
+        return f"it has the variance {variances.min():.6g} on its diagonal"
+    # Judged on the correlation scale, so that the units of the coordinates do not matter.
+    scale = np.sqrt(variances[..., None] * variances[..., None, :])
+    if ((scale == 0) & (cov != 0)).any():
+        return "it has a covariance with a coordinate of zero variance"
+    correlation = cov / np.where(scale > 0, scale, 1)
+    # Lenient, so that a finite difference may move one entry; only the symmetric part is ever used.
+    if np.abs(correlation - correlation.mT).max() > 0.05:
+        return "it is not symmetric (pass the covariance itself, not a Cholesky factor)"
+    lowest = np.linalg.eigvalsh(correlation + correlation.mT).min() / 2
+    return f"its correlation matrix has the eigenvalue {lowest:.3g}" if lowest < -INDEFINITE / 4 else None
+
+
+real = Constraint("real", lambda _: None)
+positive = Constraint("positive", lambda x: None if x.min() > 0 else f"it holds {x.min():.6g}")
+nonnegative = Constraint("non-negative", lambda x: None if x.min() >= 0 else f"it holds {x.min():.6g}")
+positive_semidefinite = Constraint("symmetric positive semi-definite", _covariance_fault)
+
+
+def field(*, constraint: Constraint = real, static: bool = False, default: Any = dataclasses.MISSING) -> Any:
+    """Declare a field of a `parameters` class.
+
+    Args:
+        constraint: The field's valid values.
+        static: The field is structure, such as a string, and not a leaf of the pytree.
+        default: The value when none is given.
+    """
+    return dataclasses.field(default=default, metadata={"constraint": constraint, "static": static})
+
+
+class Replaceable:
+    """Shows type checkers the `replace` that `parameters` gives every class."""
+
+    def replace(self, **fields: Any) -> Self:
+        """A copy with the named fields changed."""
+        return dataclasses.replace(self, **fields)  # type: ignore[type-var]
+
+
+@dataclass_transform(frozen_default=True, field_specifiers=(field,))
+def parameters(cls: Class) -> Class:
+    """Make a class a frozen dataclass and a pytree, with `.replace(**fields)`.
+
+    The constructor checks no values, because gradients and `vmap` axes are instances of the same class.
+    """
+    cls.replace = Replaceable.replace  # type: ignore[attr-defined]
+    return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[return-value]
+
+
+def declared(params: Any, prefix: str = "") -> Iterator[tuple[str, Any, Constraint]]:
+    """The dotted name, value and constraint of each field that holds data, through nested parameter classes."""
+    for spec in dataclasses.fields(params):
+        value = getattr(params, spec.name)
+        if value is None or spec.metadata.get("static"):
+            continue
+        if dataclasses.is_dataclass(value):
+            yield from declared(value, f"{prefix}{spec.name}.")
+        else:
+            yield prefix + spec.name, value, spec.metadata.get("constraint", real)
+
+
+def frozen_fields(params: Any, frozen: str | Iterable[str]) -> frozenset[str]:
+    """The dotted names of the fields that `frozen` covers; naming a nested class covers all its fields."""
+    names = [name for name, _, _ in declared(params)]
+    absent = [spec.name for spec in dataclasses.fields(params) if getattr(params, spec.name) is None]
+    covered: set[str] = set()
+    for entry in [frozen] if isinstance(frozen, str) else frozen:
+        matches = [name for name in names + absent if name == entry or name.startswith(f"{entry}.")]
+        if not matches:
+            raise ValueError(f"frozen names the unknown field {entry!r}; the fields are {', '.join(names)}")
+        covered.update(matches)
+    return frozenset(covered)

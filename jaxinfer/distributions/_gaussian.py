@@ -1,0 +1,191 @@
+"""Multivariate normal distributions."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxinfer import _inputs
+from jaxinfer._numerics import factor
+from jaxinfer._numerics.compile import compiled
+from jaxinfer._numerics.small import from_lanes, to_lanes
+from jaxinfer.constraints import Replaceable, declared, field, nonnegative, parameters, positive_semidefinite
+
+
+class _Normal(Replaceable):
+    """What the two Gaussians share."""
+
+    @property
+    def stddev(self: Any) -> Array:
+        """The standard deviation of each coordinate, `(..., D)`."""
+        return jnp.sqrt(jnp.asarray(self.variance))
+
+    def interval(self: Any, probability: Any = 0.95) -> tuple[Array, Array]:
+        """The lower and upper ends of the central interval of each coordinate that has the given probability."""
+        if not _inputs.is_traced(probability) and not np.all((np.asarray(probability) > 0) & (np.asarray(probability) < 1)):
+            raise ValueError(f"probability must be between 0 and 1, such as 0.95, but got {probability}")
+        (g,), _ = accept({"": self})
+        half = -jax.scipy.special.ndtri(jnp.asarray((1 - probability) / 2, g.mean.dtype)) * g.stddev
+        return g.mean - half, g.mean + half
+
+    def log_prob(self: Any, x: Any) -> Array:
+        """The log density at `x`, `(..., D)`, whose leading axes broadcast against the batch.
+
+        NaN entries are integrated out. With a singular covariance this is the density on the subspace that holds the
+        distribution, and `-inf` off it.
+        """
+        (g,), arrays = accept({"": self}, ("x",), x=x)
+        x, size = arrays["x"], g.mean.shape[-1]
+        x = x.reshape(*x.shape, 1) if size == 1 and x.ndim < 2 and x.shape != (1,) else x
+        _inputs.check_shape("x", x, (*x.shape[:-1], size))
+        check_broadcast(x=x.shape[:-1], mean=batch_shape(g))
+        _inputs.check_not_infinite("x", x)
+        return log_density(g, x)
+
+    def sample(self: Any, key: Array, shape: int | tuple[int, ...] = ()) -> Array:
+        """Draws of shape `(*shape, *batch, D)`, differentiable in the parameters."""
+        _inputs.check_key(key)
+        (g,), _ = accept({"": self})
+        sizes = shape if isinstance(shape, tuple | list) else (shape,)
+        return draw(key, g, tuple(_inputs.as_count("shape", size, 0) for size in sizes))
+
+
+@parameters
+class Gaussian(_Normal):
+    """A normal distribution with a full covariance, which may be singular.
+
+    Attributes:
+        mean: `(..., D)`.
+        cov: `(..., D, D)`.
+
+    Example:
+        >>> g = Gaussian([0.0, 0.0], [[4.0, 1.0], [1.0, 1.0]])
+        >>> print(g.stddev, g.log_prob([0.0, float("nan")]).round(2))
+        [2. 1.] -1.61
+    """
+
+    mean: Array
+    cov: Array = field(constraint=positive_semidefinite)
+
+    @property
+    def variance(self) -> Array:
+        """The variance of each coordinate, `(..., D)`."""
+        return jnp.diagonal(jnp.asarray(self.cov), axis1=-2, axis2=-1)
+
+
+@parameters
+class DiagonalGaussian(_Normal):
+    """A normal distribution with independent coordinates.
+
+    Attributes:
+        mean: `(..., D)`.
+        variance: `(..., D)`.
+    """
+
+    mean: Array
+    variance: Array = field(constraint=nonnegative)
+
+    @property
+    def cov(self) -> Array:
+        """The covariance matrix, `(..., D, D)`."""
+        variance = jnp.asarray(self.variance)
+        return variance[..., None] * jnp.eye(variance.shape[-1], dtype=variance.dtype)
+
+
+Normal = Gaussian | DiagonalGaussian
+
+
+def batch_shape(g: Normal) -> tuple[int, ...]:
+    spread = g.cov.shape[:-2] if isinstance(g, Gaussian) else g.variance.shape[:-1]
+    return check_broadcast(**{"mean": g.mean.shape[:-1], "its spread": spread})
+
+
+def check_broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        got = " and ".join(f"{shape} for {name}" for name, shape in shapes.items())
+        raise ValueError(f"leading axes must broadcast, but got {got}") from None
+
+
+def accept(normals: dict[str, Any], data: tuple[str, ...] = (), **others: Any) -> tuple[list[Normal], dict[str, Any]]:
+    """Bring named Gaussians and `others` to one dtype, and check the Gaussians."""
+    prefixes = {name: f"{name}." if name else "" for name in normals}
+    fields = {}
+    for name, g in normals.items():
+        if not isinstance(g, Normal):
+            raise ValueError(f"{name} must be a Gaussian or a DiagonalGaussian, but got {type(g).__name__}")
+        fields |= {prefixes[name] + part: value for part, value in vars(g).items()}
+    arrays = _inputs.as_floats(fields | others, data)
+    checked = {}
+    for name, prefix in prefixes.items():
+        g = checked[name] = type(normals[name])(*(arrays[prefix + part] for part in vars(normals[name])))
+        if g.mean.ndim == 0:
+            raise ValueError(f"{prefix}mean must have shape (..., D), but got (); one coordinate is (1,)")
+        for part, value, constraint in declared(g, prefix):
+            event = g.mean.shape[-1:] * (2 if constraint is positive_semidefinite else 1)
+            _inputs.check_shape(part, value, (*value.shape[: -len(event)], *event))
+            constraint.check(part, value)
+    check_broadcast(**{name: batch_shape(g) for name, g in checked.items()})
+    return list(checked.values()), {name: arrays[name] for name in others}
+
+
+def apply(matrix: Array, x: Array) -> Array:
+    """`matrix @ x` for batches of each."""
+    return jnp.einsum("...ij,...j->...i", matrix, x)
+
+
+def decompose(cov: Array) -> tuple[Array, Array, Array]:
+    """`(basis, weights, inverse of the basis)` of `(..., D, D)` covariances; see `factor.factorize`."""
+    # The rounding of a singular matrix grows with its size, and must not pass for a direction with a density.
+    (basis, weights), inverse = factor.factorize(to_lanes(cov), roundings=2 + cov.shape[-1] / 2)
+    return from_lanes(basis), jnp.moveaxis(weights, 0, -1), from_lanes(inverse)
+
+
+def _independent_log_density(error: Array, variance: Array, slack: Array, present: Array | bool) -> Array:
+    """Of independent errors; one of zero variance must be within `slack` of zero."""
+    fixed = variance == 0
+    safe = jnp.where(fixed, 1, variance)
+    terms = -0.5 * (error / safe * error + jnp.log(2 * jnp.pi * safe))
+    terms = jnp.where(fixed, jnp.where(jnp.abs(error) > slack, -jnp.inf, 0 * error), terms)
+    return jnp.where(present, terms, 0).sum(-1)
+
+
+def _full_log_density(cov: Array, error: Array, size: Array, present: Array | bool) -> Array:
+    basis, weights, inverse = decompose(cov)
+    slack = apply(jnp.abs(inverse), size)
+    # The sources with variance span a subspace, whose volume the basis stretches.
+    used = jnp.where(weights[..., None, :] == 0, 0, basis)
+    stretch = used.mT @ used + jnp.eye(cov.shape[-1], dtype=cov.dtype) * (weights == 0)[..., None]
+    singular = (weights == 0).any(-1)
+    stretch = jnp.where(singular[..., None, None], stretch, jnp.eye(cov.shape[-1], dtype=cov.dtype))
+    log_stretch = 0.5 * jnp.linalg.slogdet(stretch)[1]
+    return _independent_log_density(apply(inverse, error), weights, slack, present) - log_stretch
+
+
+@compiled()
+def log_density(g: Normal, x: Array, scale: Array | float = 0) -> Array:
+    """`g.log_prob(x)` without checks. `scale` is the size of any terms that cancelled in `x` or the mean."""
+    present = ~jnp.isnan(x)
+    x = jnp.where(present, jnp.where(jnp.isinf(x), jnp.nan, x), g.mean)
+    error = x - g.mean
+    slack = lax.stop_gradient(256 * jnp.finfo(x.dtype).eps * (jnp.abs(x) + jnp.abs(g.mean) + g.stddev + scale))
+    if isinstance(g, DiagonalGaussian):
+        return _independent_log_density(error, g.variance, slack, present)
+
+    def with_gaps() -> Array:
+        cov = jnp.where(present[..., None] & present[..., None, :], g.cov, jnp.eye(x.shape[-1], dtype=x.dtype))
+        return _full_log_density(cov, error, slack, present)
+
+    return lax.cond(present.all(), lambda: _full_log_density(g.cov, error, slack, True), with_gaps)
+
+
+@compiled("shape")
+def draw(key: Array, g: Normal, shape: tuple[int, ...] = ()) -> Array:
+    """`g.sample(key, shape)` without checks."""
+    noise = jax.random.normal(key, (*shape, *batch_shape(g), g.mean.shape[-1]), g.mean.dtype)
+    if isinstance(g, DiagonalGaussian):
+        return g.mean + factor.safe_sqrt(g.variance) * noise
+    return g.mean + apply(from_lanes(factor.root(to_lanes(g.cov))), noise)

@@ -1,0 +1,86 @@
+"""Runs a job on a batch: the choice of method and layout, and the derivatives.
+
+Values come from the fast passes, which JAX never differentiates. The derivative of a log-likelihood comes from the
+`gradient` job. Any other derivative, that job's own included, is autodiff of the same passes on full weights.
+"""
+
+import functools
+from collections.abc import Callable
+from typing import Literal
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+
+from jaxinfer._numerics import batching
+from jaxinfer.lgssm import _jobs
+from jaxinfer.lgssm._model import Masks, Model
+from jaxinfer.lgssm._parallel import CHUNK, Parallel
+from jaxinfer.lgssm._passes import Outputs
+from jaxinfer.lgssm._sequential import Sequential
+
+Method = Literal["auto", "sequential", "parallel"]
+Job = Callable[[_jobs.Problem], Outputs]
+
+# On the CPU, a batch runs in blocks of this many sequences, or one by one if it would not fill a SIMD register.
+BLOCK, FEWEST_LANES = 128, 8
+# Blocks narrow so that the steps times the lanes stay under this, which bounds what the backward pass must keep.
+BLOCK_STEPS = 2**18
+# An accelerator spends its time on launches, and so gains from the parallel method, for few enough long sequences.
+PARALLEL_STEPS, PARALLEL_BATCH = 256, 1024
+
+
+def _run(job: Job, runner: Sequential | Parallel, model: Model, masks: Masks, differentiable: bool = False) -> Outputs:
+    size = batching.batch_size((model, masks))
+    model, masks = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), (model, masks))
+    outputs = job(_jobs.prepare(model, masks, runner, differentiable))
+    return {name: jnp.broadcast_to(jnp.moveaxis(x, -1, 0), (size, *x.shape[:-1])) for name, x in outputs.items()}
+
+
+def _run_on_cpu(job: Job, model: Model, masks: Masks) -> Outputs:
+    size, length = batching.batch_size((model, masks)), model.y.shape[1]
+    block = 1 if size < FEWEST_LANES else min(BLOCK, max(16, BLOCK_STEPS // length // 16 * 16))
+
+    def run(masks: Masks) -> Outputs:
+        return batching.map_blocks(functools.partial(_run, job, Sequential(cpu=True)), (model, masks), block)
+
+    if block == 1 or batching.batch_size(masks) == 1 or batching.batch_size(model.covariance_inputs()) > 1:
+        return run(masks)
+    # Covariances do not depend on the values observed, so sequences with the same gaps share them.
+    first = jax.tree.map(lambda mask: mask[:1], masks)
+    alike = jnp.stack([(mask == mask[:1]).all() for mask in jax.tree.leaves(masks)]).all()
+    return lax.cond(alike, lambda: run(first), lambda: run(masks))
+
+
+def _values(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:
+    size, length = batching.batch_size((model, masks)), model.y.shape[1]
+    if method == "parallel" and length > CHUNK:
+        return _run(job, Parallel(), model, masks)
+    parallel = method == "auto" and length >= PARALLEL_STEPS and size <= PARALLEL_BATCH
+    elsewhere = functools.partial(_run, job, Parallel() if parallel else Sequential(cpu=False))
+    return lax.platform_dependent(model, masks, cpu=functools.partial(_run_on_cpu, job), default=elsewhere)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def infer(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:
+    """The outputs of `job`, each `(B, T or 1, rows, columns)`."""
+    return batching.absorb_vmap(functools.partial(_values, job, method))(model, masks)
+
+
+@infer.defjvp
+def _infer_jvp(
+    job: Job, method: Method, primals: tuple[Model, Masks], tangents: tuple[Model, Masks]
+) -> tuple[Outputs, Outputs]:
+    (model, masks), change = primals, tangents[0]
+    outputs: Outputs = {}
+    changes: Outputs = {}
+    if job is not _jobs.likelihood:
+        run = functools.partial(_run, job, Sequential(cpu=False), masks=masks, differentiable=True)
+        outputs, changes = jax.jvp(run, (model,), (change,))
+    if job in (_jobs.likelihood, _jobs.filtered, _jobs.smoothed):
+        # If only the likelihood is used, the compiler drops the pass above.
+        gradient = infer(_jobs.gradient, method, model, masks)
+        outputs["log_likelihood"] = gradient.pop("log_likelihood")
+        terms = [(g * getattr(change, name)).sum((1, 2, 3), keepdims=True) for name, g in gradient.items()]
+        changes["log_likelihood"] = functools.reduce(jnp.add, terms)
+    return outputs, changes

@@ -9,18 +9,8 @@ from typing import Any, NamedTuple, TypeVar
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental.xla_metadata import set_xla_metadata
 
 Tree = TypeVar("Tree")
-
-
-def one_kernel(function: Callable[[], Tree]) -> Tree:
-    """Call `function`, compiled for the CPU as one kernel instead of one dispatch per operation.
-
-    XLA does this by itself only for loop bodies under about 1 KB. The attribute is undocumented. The function must
-    run on the CPU, must not be differentiated or vmapped, and may hold no `dot`, sort, scatter or library reduction.
-    """
-    return set_xla_metadata(jax.jit(function)(), xla_cpu_small_call="true", inlineable="false")
 
 
 def zeros(shapes: Tree) -> Tree:
@@ -29,14 +19,6 @@ def zeros(shapes: Tree) -> Tree:
 
 def select(condition: Array, a: Tree, b: Tree) -> Tree:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
-
-
-def at_step(inputs: Tree, t: Array | int) -> Tree:
-    """The inputs of step `t`."""
-    return jax.tree.map(
-        lambda x: x[0] if len(x) == 1 else lax.dynamic_index_in_dim(x, t, keepdims=False, allow_negative_indices=False),
-        inputs,
-    )
 
 
 def scan(step: Callable[[Tree, Any], tuple[Tree, Any]], start: Tree, inputs: Any, reverse: bool = False) -> Any:
@@ -68,57 +50,6 @@ def run_every_step(recursion: Recursion, start: tuple[Any, Any], inputs: Any) ->
         return (slow, fast), outputs
 
     return scan(step, start, inputs, recursion.reverse)
-
-
-class _Watch(NamedTuple):
-    state: Any
-    result: Any
-    anchor: Any  # an earlier state
-    age: Array  # steps since the inputs last changed
-    calm: Array  # steps for which the state has stayed beside the anchor
-
-
-def run_until_settled(
-    recursion: Recursion, start: tuple[Any, Any], inputs: Any, repeats: Array
-) -> tuple[tuple[Any, Any], Any, Array]:
-    """`run_every_step`, reusing the slow result for as long as its state has settled and its inputs repeat.
-
-    A slow approach looks settled from one step to the next long before it is. So the state must stay put for a
-    quarter of the steps that it took to get there, within half a rounding error for each of them.
-
-    Args:
-        recursion: The steps.
-        start: `(slow state, fast state)`.
-        inputs: The inputs of all steps.
-        repeats: `(T,)`, true where the slow step's inputs equal those of the step that ran just before.
-
-    Returns:
-        The last states, the outputs, and `(T,)` flags for the steps that reused a result.
-    """
-    eps = jnp.finfo(jax.tree.leaves(start)[0].dtype).eps
-    slow = jax.jit(recursion.slow)  # traced once, for the shapes and for the loop
-
-    def step(carry: tuple[_Watch, Any], now: tuple[Array, Array]) -> tuple[tuple[_Watch, Any], Any]:
-        (watch, fast), (t, repeated) = carry, now
-
-        def refresh(watch: _Watch) -> _Watch:
-            state, result = slow(watch.state, at_step(inputs, t))
-            age = jnp.where(repeated, watch.age + 1, 0)
-            tolerance = eps * jnp.clip(age // 8, 4, 128).astype(eps.dtype)
-            near = repeated & recursion.agree(state, watch.anchor, tolerance).all()
-            return _Watch(state, result, select(near, watch.anchor, state), age, jnp.where(near, watch.calm + 1, 0))
-
-        reuse = repeated & (watch.calm >= jnp.maximum(8, watch.age // 4))
-        # A loop that runs at most once leaves its state in place, where `lax.cond` would copy it.
-        _, watch = lax.while_loop(lambda c: ~c[0], lambda c: (jnp.bool_(True), refresh(c[1])), (reuse, watch))
-        fast, outputs = recursion.fast(fast, watch.result, at_step(inputs, t))
-        return (watch, fast), (outputs, reuse)
-
-    blank = zeros(slow.eval_shape(start[0], at_step(inputs, 0))[1])
-    watch = _Watch(start[0], blank, start[0], jnp.int32(0), jnp.int32(0))
-    steps = (jnp.arange(len(repeats), dtype=jnp.int32), repeats)
-    (watch, fast), (outputs, reused) = lax.scan(step, (watch, start[1]), steps, reverse=recursion.reverse)
-    return (watch.state, fast), outputs, reused
 
 
 def prefixes(combine: Callable[[Tree, Tree], Tree], elements: Tree, axis: int, reverse: bool = False) -> Tree:

@@ -18,7 +18,7 @@ SMALL = 24
 
 @jax.custom_jvp
 def _sum_second_axis(x: Array) -> Array:
-    # XLA:CPU hands a sum that it recognises to a library, which is slower here and cannot run inside `one_kernel`.
+    # XLA:CPU hands a sum that it recognises to a library, which is slower here and cannot run in a fused loop.
     return lax.reduce(x, np.zeros((), x.dtype), lambda a, b: b - (-a), (1,))
 
 

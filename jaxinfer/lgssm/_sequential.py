@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer._numerics import loops, small
+from jaxinfer._numerics import cpu_loops, loops, small
 from jaxinfer._numerics.factor import Factor
 from jaxinfer.lgssm import _passes
 from jaxinfer.lgssm._passes import Outputs, Step
@@ -36,11 +36,8 @@ class Sequential(NamedTuple):
     def _run(
         self, recursion: loops.Recursion, start: Any, inputs: Any, steps: Step, repeats: Array | None
     ) -> tuple[Any, Outputs]:
-        def run() -> tuple[Any, Outputs]:
-            if repeats is None:
-                return loops.run_every_step(recursion, start, inputs)
-            end, outputs, reused = loops.run_until_settled(recursion, start, inputs, repeats)
-            return end, outputs | {"reused": reused}
-
+        if not self.cpu:
+            return loops.run_every_step(recursion, start, inputs)
         is_small = sum(steps.emission_matrix.shape[1:3]) <= small.SMALL
-        return loops.one_kernel(run) if self.cpu and is_small else run()
+        end, outputs, reused = cpu_loops.run(recursion, start, inputs, repeats, fuse=is_small)
+        return end, outputs if reused is None else outputs | {"reused": reused}

@@ -1,0 +1,1 @@
+"""Benchmarks of jaxinfer beside its peers. Run `python -m bench --help`."""

@@ -1,9 +1,9 @@
 """Recursions on the CPU: settled results are reused, and small steps compile to one kernel.
 
-Nothing here can be differentiated or vmapped. Inputs are as in `loops`.
+Nothing here can be differentiated or vmapped. Inputs are as in `loops`. Inside, each step of an array is one flat row,
+because XLA copies long rows with SIMD but small matrices entry by entry.
 """
 
-import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,138 +13,203 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
-from jaxinfer._numerics.loops import Recursion, select, zeros
+from jaxinfer._numerics.loops import Outputs, Recursion, select, total, zeros
 
 # From JAX 0.12, a loop is no longer one kernel if two of its operations each see 256 KiB of arrays, even to take one
-# row. So a fused loop runs on tiles of time in which no array is larger than this.
+# row. So loops run on tiles of time in which no array is larger than this.
 TILE_BYTES = 96 * 1024
+# Settled stretches get a loop of their own in series at least this long. It takes up to this many tiles at a time.
+LONG, STRIDE = 2048, 8
 
 
-def _fused_loop(function: Callable[..., Any], count: Array | int, *args: Any) -> Any:
-    """Call `function(count, *args)`, a loop of `count` steps, compiled as one kernel instead of one per operation.
+def _one_kernel(function: Callable[..., Any], count: Array, *args: Any) -> Any:
+    """Call `function(count, *args)`, a loop, compiled as one kernel instead of one per operation.
 
     XLA does this by itself only for loop bodies under about 1 KB, and the attribute is undocumented. On JAX 0.10 the
     function must close over no array, and hold no `dot`, sort, scatter or library reduction.
     """
 
     def using_every_argument(count: Array, *args: Any) -> Any:
-        firsts = jnp.stack([x[(0,) * x.ndim] != 0 for x in jax.tree.leaves(args)])
-        return function(jnp.minimum(count, count + firsts.sum(dtype=jnp.int32)), *args)  # the same count
+        extra = sum((x[(0,) * x.ndim] != 0).astype(count.dtype) for x in jax.tree.leaves(args))
+        return function(jnp.minimum(count, count + extra), *args)  # the same count
 
     # JAX 0.10 aborts the process if optimisation leaves an argument unused, or replaces it by a constant.
-    outputs = jax.jit(using_every_argument)(*lax.optimization_barrier((jnp.int32(count), *args)))
+    outputs = jax.jit(using_every_argument)(*lax.optimization_barrier((count, *args)))
     return set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
 
 
-def _window(inputs: Any, start: Array | int, size: int) -> Any:
+def _window(rows: Any, start: Array | int, size: int) -> Any:
     return jax.tree.map(
         lambda x: x if len(x) in (1, size) else lax.dynamic_slice_in_dim(x, start, size, allow_negative_indices=False),
-        inputs,
+        rows,
     )
 
 
-def _at(inputs: Any, t: Array | int) -> Any:
-    return jax.tree.map(lambda x: x[0], _window(inputs, t, 1))
+def _read(rows: Any, t: Array, shapes: Any) -> Any:
+    return jax.tree.map(lambda x, like: x.reshape(like.shape), _window(rows, t, 1), shapes)
 
 
-def _write(outputs: Any, values: Any, start: Array) -> Any:
-    return jax.tree.map(
-        lambda x, value: lax.dynamic_update_slice_in_dim(x, value, start, 0, allow_negative_indices=False),
-        outputs,
-        values,
-    )
+def _write(rows: Outputs, values: Outputs, start: Array) -> Outputs:
+    return rows | {
+        name: lax.dynamic_update_slice_in_dim(rows[name], x, start, 0, allow_negative_indices=False)
+        for name, x in values.items()
+    }
 
 
-def _loop(step: Callable[..., tuple[Any, Any]], carry: Any, inputs: Any, shapes: Any, reverse: bool, fuse: bool) -> Any:
-    """A scan of `step(carry, inputs, t)`, whose outputs have the given `shapes`."""
-    length = max(len(x) for x in jax.tree.leaves(inputs))
-    rows = jax.tree.leaves(shapes) + [x[0] for x in jax.tree.leaves(inputs) if len(x) > 1]
-    widest = max(math.prod(x.shape) * x.dtype.itemsize for x in rows)
-    tile = min(length, max(1, TILE_BYTES // widest)) if fuse else length
+def _as_rows(step: Outputs) -> Outputs:
+    return {name: x.reshape(1, -1) for name, x in step.items()}
 
-    def blank(size: int) -> Any:
-        return zeros(jax.tree.map(lambda x: x.update(shape=(size, *x.shape)), shapes))
 
-    def loop(count: Array | int, carry: Any, inputs: Any) -> tuple[Any, Any]:
-        def body(i: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
-            t = tile - 1 - i if reverse else i
-            carry, outputs = step(state[0], inputs, t)
-            return carry, _write(state[1], jax.tree.map(lambda x: x[None], outputs), t)
+def _blank(shapes: dict[str, Any], length: int) -> Outputs:
+    return {name: jnp.zeros((length, math.prod(x.shape)), x.dtype) for name, x in shapes.items()}
 
-        return lax.fori_loop(0, count, body, (carry, blank(tile)))
 
-    run_tile = functools.partial(_fused_loop, loop) if fuse else loop
-    if tile == length:
-        return run_tile(length, carry, inputs)
-
-    def next_tile(i: Array, state: tuple[Any, Any]) -> tuple[Any, Any]:
-        # The first tile is the short one, so that the second overwrites its unused rows.
-        stop = (length - 1) % tile + 1 + i * tile
-        done = jnp.maximum(stop - tile, 0)
-        start = length - tile - done if reverse else done
-        carry, outputs = run_tile(stop - done, state[0], _window(inputs, start, tile))
-        return carry, _write(state[1], outputs, start)
-
-    return lax.fori_loop(0, -(-length // tile), next_tile, (carry, blank(length)))
+def _tile_length(inputs: Any, shapes: Any) -> int:
+    sizes = [x.size // len(x) * x.dtype.itemsize for x in jax.tree.leaves(inputs) if len(x) > 1]
+    return max(1, TILE_BYTES // max(sizes + [x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes)]))
 
 
 class _Watch(NamedTuple):
+    """The slow recursion, and whether it has settled.
+
+    A slow approach looks settled from one step to the next long before it is. So the state must stay put for a
+    quarter of the steps that it took to get there, within half a rounding error for each of them.
+    """
+
     state: Any
-    result: Any
+    result: Any  # of the last step
+    outputs: Outputs  # of the last step
     anchor: Any  # an earlier state
     age: Array  # steps since the inputs last changed
     calm: Array  # steps for which the state has stayed beside the anchor
 
+    @property
+    def settled(self) -> Array:
+        return self.calm >= jnp.maximum(8, self.age >> 2)
+
+    def advance(self, recursion: Recursion, inputs: Any, repeated: Array, eps: Any) -> "_Watch":
+        state, result, outputs = recursion.slow(self.state, inputs)
+        age = jnp.where(repeated, self.age + 1, 0)
+        near = repeated & recursion.agree(state, self.anchor, eps * jnp.clip(age >> 3, 4, 128).astype(eps.dtype)).all()
+        return _Watch(state, result, outputs, select(near, self.anchor, state), age, jnp.where(near, self.calm + 1, 0))
+
 
 def run(
-    recursion: Recursion, start: tuple[Any, Any], inputs: Any, repeats: Array | None, *, fuse: bool
-) -> tuple[tuple[Any, Any], Any, Array | None]:
+    recursion: Recursion,
+    start: tuple[Any, Array],
+    inputs: tuple[Any, Any],
+    repeats: Array | None,
+    *,
+    fuse: bool,
+    summed: frozenset[str] = frozenset(),
+    sparse: frozenset[str] = frozenset(),
+    sources: Array | None = None,
+) -> tuple[tuple[Any, Array], Outputs]:
     """`loops.run_every_step`, reusing the slow result for as long as its state has settled and its inputs repeat.
-
-    A slow approach looks settled from one step to the next long before it is. So the state must stay put for a
-    quarter of the steps that it took to get there, within half a rounding error for each of them.
 
     Args:
         recursion: The steps.
-        start: `(slow state, fast state)`.
-        inputs: The inputs of all steps.
-        repeats: `(T,)`, true where the slow step's inputs equal those of the step that ran just before; or `None`.
-        fuse: Whether the steps are small enough for `_fused_loop`.
+        start: The slow and the fast state.
+        inputs: The slow and the fast inputs of all steps.
+        repeats: `(T,)`, true where the slow inputs equal those of the step that ran just before; `None` if never.
+        fuse: Whether the steps are small enough for `_one_kernel`.
+        summed: The slow outputs to sum over the steps.
+        sparse: The slow outputs that may be left blank in settled stretches.
+        sources: `(T,)`, the step at which to find each step's slow inputs, if those are sparse.
 
     Returns:
-        The last states, the outputs, and if there are `repeats`, flags for the steps that reused a result.
+        The last states and the outputs. These gain the `(T,)` flags `"reused"`, and the `"sources"` of sparse ones.
     """
-    slow, fast = jax.jit(recursion.slow), jax.jit(recursion.fast)  # traced once, for the shapes and for the loop
-    first = _at(inputs, 0)
-    result = zeros(slow.eval_shape(start[0], first)[1])
-    shapes = fast.eval_shape(start[1], result, first)[1]
+    length, reverse, eps = max(map(len, jax.tree.leaves(inputs))), recursion.reverse, jnp.finfo(start[1].dtype).eps
+    # Compiled so that each is traced once, for the shapes and for the loops.
+    slow, fast = jax.jit(recursion.slow), jax.jit(recursion.fast)
+    recursion = recursion._replace(slow=slow)
+    examples = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], inputs))
+    _, result, slow_shapes = slow.eval_shape(start[0], examples[0])
+    fast_shapes = fast.eval_shape(start[1], result, examples[1])[1]
+    shapes = slow_shapes | fast_shapes | {"reused": jax.ShapeDtypeStruct((), bool)}
+    slow_rows, fast_rows = jax.tree.map(lambda x: x.reshape(len(x), -1), inputs)
+    flags = jnp.zeros(length, bool) if repeats is None else repeats
+    tile = min(length, _tile_length(inputs, shapes))
+    stride = tile * min(STRIDE, _tile_length(inputs[1], fast_shapes) // tile)
 
-    def plain_step(states: tuple[Any, Any], inputs: Any, t: Array) -> tuple[Any, Any]:
-        slow_state, result = slow(states[0], _at(inputs, t))
-        fast_state, outputs = fast(states[1], result, _at(inputs, t))
-        return (slow_state, fast_state), outputs
+    def kernel(step: Callable[..., Any], size: int, written: dict[str, Any], count: Any, carry: Any, *args: Any) -> Any:
+        """The first `count` of a tile's steps, in the order of the recursion; its other rows are zero."""
 
-    if repeats is None:
-        return *_loop(plain_step, start, inputs, shapes, recursion.reverse, fuse), None
-    eps = jnp.finfo(jax.tree.leaves(start)[0].dtype).eps
+        def loop(count: Array, carry: Any, *args: Any) -> tuple[Any, Outputs]:
+            def body(i: Array, state: tuple[Any, Outputs]) -> tuple[Any, Outputs]:
+                t = size - 1 - i if reverse else i
+                carry, outputs = step(t, state[0], *args)
+                return carry, _write(state[1], _as_rows(outputs), t)
 
-    def step(carry: tuple[_Watch, Any], tile: tuple[Any, Array], t: Array) -> tuple[Any, Any]:
-        (watch, fast_state), inputs, repeated = carry, tile[0], _at(tile[1], t)
+            return lax.fori_loop(jnp.int32(0), count, body, (carry, _blank(written, size)))
 
-        def refresh(watch: _Watch) -> _Watch:
-            state, result = slow(watch.state, _at(inputs, t))
-            age = jnp.where(repeated, watch.age + 1, 0)
-            tolerance = eps * jnp.clip(age >> 3, 4, 128).astype(eps.dtype)
-            near = repeated & recursion.agree(state, watch.anchor, tolerance).all()
-            return _Watch(state, result, select(near, watch.anchor, state), age, jnp.where(near, watch.calm + 1, 0))
+        return _one_kernel(loop, jnp.int32(count), carry, *args) if fuse else loop(jnp.int32(count), carry, *args)
 
-        reuse = repeated & (watch.calm >= jnp.maximum(8, watch.age >> 2))
+    def fast_step(t: Array, state: Array, result: Any, rows: Any) -> tuple[Array, Outputs]:
+        return fast(state, result, _read(rows, t, examples[1]))
+
+    def full_step(t: Array, carry: tuple[_Watch, Array], slow_rows: Any, fast_rows: Any, flags: Array) -> Any:
+        repeated = _window(flags, t, 1)[0]
+        reuse = repeated & carry[0].settled
         # A loop that runs at most once leaves its state in place, where `lax.cond` would copy it.
-        _, watch = lax.while_loop(lambda c: ~c[0], lambda c: (jnp.bool_(True), refresh(c[1])), (reuse, watch))
-        fast_state, outputs = fast(fast_state, watch.result, _at(inputs, t))
-        return (watch, fast_state), (outputs, reuse)
+        _, watch = lax.while_loop(
+            lambda s: ~s[0],
+            lambda s: (jnp.bool_(True), s[1].advance(recursion, _read(slow_rows, t, examples[0]), repeated, eps)),
+            (reuse, carry[0]),
+        )
+        state, outputs = fast_step(t, carry[1], watch.result, fast_rows)
+        return (watch, state), watch.outputs | outputs | {"reused": reuse}
 
-    carry = (_Watch(start[0], result, start[0], jnp.int32(0), jnp.int32(0)), start[1])
-    shapes = (shapes, jax.ShapeDtypeStruct((), bool))
-    (watch, fast_state), (outputs, reused) = _loop(step, carry, (inputs, repeats), shapes, recursion.reverse, fuse)
-    return (watch.state, fast_state), outputs, reused
+    def locate(done: Array, size: int) -> Array:
+        return length - size - done if reverse else done
+
+    def store(rows: Outputs, part: Outputs, sums: Outputs, done: Array, begin: Array) -> Outputs:
+        return _write(_write(rows, part, begin), sums, (done + tile - 1) // tile)
+
+    def full_tile(done: Array, carry: Any, rows: Outputs) -> tuple[Array, Any, Outputs]:
+        # The tile that runs first is the short one, so that the second overwrites its unused rows.
+        count, begin = jnp.where(done == 0, (length - 1) % tile + 1, tile), locate(done, tile)
+        if sources is None:
+            slow_tile = _window(slow_rows, begin, tile)
+        else:
+            steps = _window(sources, begin, tile)
+            slow_tile = jax.tree.map(lambda x: x if len(x) == 1 else x.at[steps].get(mode="clip"), slow_rows)
+        carry, part = kernel(full_step, tile, shapes, count, carry, slow_tile, *_window((fast_rows, flags), begin, tile))
+        sums = {name: total(part.pop(name)) for name in summed}
+        if "sources" in rows:
+            part["sources"] = begin + jnp.arange(tile, dtype=jnp.int32)[:, None]
+        return done + count, carry, store(rows, part, sums, done, begin)
+
+    def is_settled(done: Array, carry: Any, _: Outputs) -> Array:
+        return (done + stride <= length) & carry[0].settled & _window(flags, locate(done, stride), stride).all()
+
+    def settled_tiles(source: Array, done: Array, carry: Any, rows: Outputs) -> tuple[Array, Any, Outputs]:
+        (watch, state), begin = carry, locate(done, stride)
+        state, part = kernel(fast_step, stride, fast_shapes, stride, state, watch.result, _window(fast_rows, begin, stride))
+        same = _as_rows(watch.outputs | {"reused": jnp.bool_(True), "sources": source})
+        sums = {name: stride * same.pop(name) for name in summed}
+        part |= {name: jnp.broadcast_to(x, (stride, x.size)) for name, x in same.items() if name in rows.keys() - sparse}
+        return done + stride, (watch, state), store(rows, part, sums, done, begin)
+
+    has_settled_loop = repeats is not None and length >= max(LONG, 4 * stride)
+
+    def next_tiles(state: tuple[Array, Any, Outputs]) -> tuple[Array, Any, Outputs]:
+        state = full_tile(*state)
+        if not has_settled_loop:
+            return state
+        source = locate(state[0] - 1, 1)
+        return lax.while_loop(lambda s: is_settled(*s), lambda s: settled_tiles(source, *s), state)
+
+    if sparse and has_settled_loop:
+        stored = shapes | {"sources": jax.ShapeDtypeStruct((), jnp.int32)}
+    else:
+        stored = shapes
+    rows = _blank({name: x for name, x in stored.items() if name not in summed}, length)
+    rows |= _blank({name: shapes[name] for name in summed}, -(-length // tile))
+    watch = _Watch(start[0], *zeros((result, slow_shapes)), start[0], jnp.int32(0), jnp.int32(0))
+    state = (jnp.int32(0), (watch, start[1]), rows)
+    state = next_tiles(state) if tile == length else lax.while_loop(lambda s: s[0] < length, next_tiles, state)
+    _, (watch, last), rows = state
+    outputs = {name: x.reshape(len(x), *stored[name].shape) for name, x in rows.items()}
+    return (watch.state, last), outputs | {name: total(outputs[name]) for name in summed}

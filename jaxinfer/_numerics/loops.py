@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 Tree = TypeVar("Tree")
+Outputs = dict[str, Array]
 
 
 def zeros(shapes: Tree) -> Tree:
@@ -32,22 +33,29 @@ def scan(step: Callable[[Tree, Any], tuple[Tree, Any]], start: Tree, inputs: Any
     return lax.scan(body, start, varying, length=max(map(len, leaves)), reverse=reverse)
 
 
+def total(x: Array) -> Array:
+    """The sum over the steps. It is taken after a loop: a running sum loses digits in proportion to the length."""
+    return x.sum(0, keepdims=True)
+
+
 class Recursion(NamedTuple):
     """A costly recursion that tends to a fixed point, driving a cheap one: covariances and means, say."""
 
-    slow: Callable[[Any, Any], tuple[Any, Any]]  # (slow state, inputs) -> (slow state, result)
-    fast: Callable[[Any, Any, Any], tuple[Any, Any]]  # (fast state, result, inputs) -> (fast state, outputs)
+    slow: Callable[[Any, Any], tuple[Any, Any, Outputs]]  # (state, inputs) -> (state, result, outputs)
+    fast: Callable[[Array, Any, Any], tuple[Array, Outputs]]  # (state, the slow result, inputs) -> (state, outputs)
     agree: Callable[[Any, Any, Array], Array]  # (slow state, slow state, relative tolerance) -> booleans
     reverse: bool
 
 
-def run_every_step(recursion: Recursion, start: tuple[Any, Any], inputs: Any) -> tuple[tuple[Any, Any], Any]:
-    """Run both recursions at every step from `(slow state, fast state)`. Returns the last states and the outputs."""
+def run_every_step(
+    recursion: Recursion, start: tuple[Any, Array], inputs: tuple[Any, Any]
+) -> tuple[tuple[Any, Array], Outputs]:
+    """Run both recursions at every step; `start` and `inputs` are `(slow, fast)`. Returns last states and outputs."""
 
-    def step(states: tuple[Any, Any], now: Any) -> tuple[tuple[Any, Any], Any]:
-        slow, result = recursion.slow(states[0], now)
-        fast, outputs = recursion.fast(states[1], result, now)
-        return (slow, fast), outputs
+    def step(states: tuple[Any, Array], now: tuple[Any, Any]) -> tuple[tuple[Any, Array], Outputs]:
+        slow, result, slow_outputs = recursion.slow(states[0], now[0])
+        fast, fast_outputs = recursion.fast(states[1], result, now[1])
+        return (slow, fast), slow_outputs | fast_outputs
 
     return scan(step, start, inputs, recursion.reverse)
 

@@ -13,24 +13,22 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxinfer._numerics import batching
+from jaxinfer._numerics.loops import Outputs
 from jaxinfer.lgssm import _jobs
 from jaxinfer.lgssm._model import Masks, Model
 from jaxinfer.lgssm._parallel import CHUNK, Parallel
-from jaxinfer.lgssm._passes import Outputs
-from jaxinfer.lgssm._sequential import Sequential
+from jaxinfer.lgssm._sequential import OnCpu, Sequential
 
 Method = Literal["auto", "sequential", "parallel"]
 Job = Callable[[_jobs.Problem], Outputs]
 
 # On the CPU, a batch runs in blocks of this many sequences, or one by one if it would not fill a SIMD register.
 BLOCK, FEWEST_LANES = 128, 8
-# Blocks narrow so that the steps times the lanes stay under this, which bounds what the backward pass must keep.
-BLOCK_STEPS = 2**18
 # An accelerator spends its time on launches, and so gains from the parallel method, for few enough long sequences.
 PARALLEL_STEPS, PARALLEL_BATCH = 256, 1024
 
 
-def _run(job: Job, runner: Sequential | Parallel, model: Model, masks: Masks, differentiable: bool = False) -> Outputs:
+def _run(job: Job, runner: _jobs.Runner, model: Model, masks: Masks, differentiable: bool = False) -> Outputs:
     size = batching.batch_size((model, masks))
     model, masks = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), (model, masks))
     outputs = job(_jobs.prepare(model, masks, runner, differentiable))
@@ -38,11 +36,10 @@ def _run(job: Job, runner: Sequential | Parallel, model: Model, masks: Masks, di
 
 
 def _run_on_cpu(job: Job, model: Model, masks: Masks) -> Outputs:
-    size, length = batching.batch_size((model, masks)), model.y.shape[1]
-    block = 1 if size < FEWEST_LANES else min(BLOCK, max(16, BLOCK_STEPS // length // 16 * 16))
+    block = 1 if batching.batch_size((model, masks)) < FEWEST_LANES else BLOCK
 
     def run(masks: Masks) -> Outputs:
-        return batching.map_blocks(functools.partial(_run, job, Sequential(cpu=True)), (model, masks), block)
+        return batching.map_blocks(functools.partial(_run, job, OnCpu()), (model, masks), block)
 
     if block == 1 or batching.batch_size(masks) == 1 or batching.batch_size(model.covariance_inputs()) > 1:
         return run(masks)
@@ -57,7 +54,7 @@ def _values(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:
     if method == "parallel" and length > CHUNK:
         return _run(job, Parallel(), model, masks)
     parallel = method == "auto" and length >= PARALLEL_STEPS and size <= PARALLEL_BATCH
-    elsewhere = functools.partial(_run, job, Parallel() if parallel else Sequential(cpu=False))
+    elsewhere = functools.partial(_run, job, Parallel() if parallel else Sequential())
     return lax.platform_dependent(model, masks, cpu=functools.partial(_run_on_cpu, job), default=elsewhere)
 
 
@@ -75,7 +72,7 @@ def _infer_jvp(
     outputs: Outputs = {}
     changes: Outputs = {}
     if job is not _jobs.likelihood:
-        run = functools.partial(_run, job, Sequential(cpu=False), masks=masks, differentiable=True)
+        run = functools.partial(_run, job, Sequential(), masks=masks, differentiable=True)
         outputs, changes = jax.jvp(run, (model,), (change,))
     if job in (_jobs.likelihood, _jobs.filtered, _jobs.smoothed):
         # If only the likelihood is used, the compiler drops the pass above.

@@ -10,10 +10,10 @@ from jax import Array
 from jaxinfer import _inputs
 from jaxinfer._numerics.compile import compiled
 from jaxinfer.distributions import Gaussian, _algebra
+from jaxinfer._numerics.loops import Outputs
 from jaxinfer.lgssm import _jobs, _model
 from jaxinfer.lgssm._engine import Job, Method, infer
 from jaxinfer.lgssm._params import Data, Params, accept
-from jaxinfer.lgssm._passes import Outputs
 
 
 class Filtered(NamedTuple):

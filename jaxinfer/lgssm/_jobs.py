@@ -1,6 +1,6 @@
 """What the passes are run for. Each job turns one batch in the lanes layout into named `(T or 1, rows, columns)` arrays."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -9,11 +9,16 @@ from jax import Array
 
 from jaxinfer._numerics import factor, small
 from jaxinfer._numerics.factor import Factor
+from jaxinfer._numerics.loops import Outputs, total
 from jaxinfer._numerics.small import matmul, transpose
+from jaxinfer.lgssm import _passes
 from jaxinfer.lgssm._model import Masks, Model
 from jaxinfer.lgssm._parallel import Parallel
-from jaxinfer.lgssm._passes import RECORD, Outputs, Step
-from jaxinfer.lgssm._sequential import Sequential
+from jaxinfer.lgssm._passes import Request, Step
+from jaxinfer.lgssm._sequential import OnCpu, Sequential
+
+Runner = Sequential | OnCpu | Parallel
+SIDES = ("transition", "emission")
 
 
 def _each_step(function: Callable[..., Any], *args: Any) -> Any:
@@ -28,22 +33,29 @@ class Problem(NamedTuple):
     model: Model
     start: tuple[Factor, Array]
     steps: Step
-    initial_inverse: Array  # of the basis of the initial covariance
-    transition_inverse: Array  # of the basis of the transition noise
-    runner: Sequential | Parallel
+    inverses: dict[str, Array]  # of the bases of the initial, the transition and the emission covariance
+    runner: Runner
 
-    def forward(self, *wanted: str) -> Outputs:
-        outputs = self.runner.forward(frozenset({"step_log_probs", *wanted}), self.start, self.steps)
-        # Summed after the loop: a running float32 sum loses digits in proportion to the length.
-        return outputs | {"log_likelihood": outputs["step_log_probs"].sum(0, keepdims=True)}
+    def forward(self, *names: str) -> Outputs:
+        """The named outputs of the filter, and the log-likelihood."""
+        outputs = self.runner.forward(frozenset(names), self.start, self.steps)
+        return {name: outputs[name] for name in names} | {"log_likelihood": total(outputs["step_log_probs"])}
 
-    def backward(self, *wanted: str) -> tuple[Any, Outputs]:
-        record = self.forward(*RECORD)
-        first, outputs = self.runner.backward(frozenset(wanted), record, self.steps)
-        return first, outputs | {"log_likelihood": record["log_likelihood"]}
+    def smooth(self, each: Sequence[str], summed: Sequence[str] = ()) -> tuple[Any, Outputs]:
+        """The states of the smoother at the first step; and the named outputs, with the log-likelihood."""
+        first, outputs = self.runner.smooth(Request(frozenset([*each, *summed]), frozenset(summed)), self.start, self.steps)
+        outputs["log_likelihood"] = total(outputs.pop("step_log_probs"))
+        return first, outputs
+
+    def noise_terms(self, parts: tuple[str, ...], varying: dict[str, bool]) -> tuple[Any, Outputs]:
+        """`smooth` for the means, each side's `score`, and its `parts`, which are summed unless the side is `varying`."""
+        summed, each = ([f"{side}_{part}" for side in SIDES if varying[side] == v for part in parts] for v in (False, True))
+        first, outputs = self.smooth(["means", "noise_scores", *each], summed)
+        scores, size = outputs.pop("noise_scores"), self.steps.y.shape[1]
+        return first, outputs | {"emission_score": scores[:, :size], "transition_score": scores[:, size:]}
 
 
-def prepare(model: Model, masks: Masks, runner: Sequential | Parallel, differentiable: bool) -> Problem:
+def prepare(model: Model, masks: Masks, runner: Runner, differentiable: bool) -> Problem:
     """Factor the covariances, and give the first state the lanes that later ones will have."""
 
     def factorize(cov: Array) -> tuple[Factor, Array]:
@@ -70,42 +82,36 @@ def prepare(model: Model, masks: Masks, runner: Sequential | Parallel, different
 
     shaping = model if isinstance(runner, Parallel) else model.covariance_inputs()
     start = (widen(initial, shaping, masks), widen(model.initial_mean, model, masks))
-    return Problem(model, start, steps, initial_inverse, transition_inverse, runner)
-
-
-def _only(outputs: Outputs, *names: str) -> Outputs:
-    return {name: outputs[name] for name in ("log_likelihood", *names)}
+    inverses = {"initial": initial_inverse, "transition": transition_inverse, "emission": emission_inverse}
+    return Problem(model, start, steps, inverses, runner)
 
 
 def likelihood(problem: Problem) -> Outputs:
-    return _only(problem.forward())
+    return problem.forward()
 
 
 def filtered(problem: Problem) -> Outputs:
-    names = ("means", "covs", "predicted_means", "predicted_covs", "step_log_probs")
-    return _only(problem.forward(*names), *names)
+    return problem.forward("means", "covs", "predicted_means", "predicted_covs", "step_log_probs")
 
 
 def residuals(problem: Problem) -> Outputs:
-    return _only(problem.forward("residuals"), "residuals")
+    return problem.forward("residuals")
 
 
 def smoothed_means(problem: Problem) -> Outputs:
-    return _only(problem.backward("means")[1], "means")
+    return problem.smooth(["means"])[1]
 
 
 def smoothed(problem: Problem) -> Outputs:
-    outputs = _only(problem.backward("means", "covs", "cross_covs")[1], "means", "covs", "cross_covs")
+    _, outputs = problem.smooth(["means", "covs", "cross_covs"])
     return outputs | {"cross_covs": outputs["cross_covs"][:-1]}
 
 
-NOISE_TERMS = ("means", "noise_scores", "noise_cross", "emission_information", "transition_information")
-
-
-def _noise_terms(outputs: Outputs, side: str, size: int) -> tuple[Array, Array, Array]:
-    """The score of one noise, its information, and its cross term with the state; `size` is that of an observation."""
-    rows = slice(size) if side == "emission" else slice(size, None)
-    return outputs["noise_scores"][:, rows], outputs[f"{side}_information"], outputs["noise_cross"][:, rows]
+def _sum_outer(a: Array, b: Array) -> Array:
+    """The sum over the steps of `a @ b.T`, for columns."""
+    if a.shape[-1] == b.shape[-1] == 1:
+        return jnp.einsum("ti,tj->ij", a[:, :, 0, 0], b[:, :, 0, 0], precision="highest")[None, :, :, None]
+    return total(a * b.swapaxes(1, 2))
 
 
 def gradient(problem: Problem) -> Outputs:
@@ -114,78 +120,53 @@ def gradient(problem: Problem) -> Outputs:
     For a term `noise = target - matrix @ x` whose score has posterior mean `s` and information `N`, the gradient is
     `(s s' - N) / 2` for the covariance, and the posterior mean of `score @ x.T` for the matrix.
     """
-    model, observed = problem.model, problem.steps.observed
-    (first, first_score), outputs = problem.backward(*NOISE_TERMS)
+    fields = problem.model._asdict()
+    varying = {side: len(fields[f"{side}_matrix"]) > 1 or len(fields[f"{side}_cov"]) > 1 for side in SIDES}
+    (first, first_score), outputs = problem.noise_terms(("information", "cross"), varying)
+    outputs |= {"initial_score": first_score[None], "initial_information": first.information[None]}
 
-    def natural(inverse: Array, x: Array) -> Array:
-        return _each_step(lambda a, b: matmul(transpose(a), b), inverse, x)
+    def natural(side: str, x: Array) -> Array:
+        return _each_step(lambda inverse, x: matmul(transpose(inverse), x), problem.inverses[side], x)
 
-    def excess(score: Array, other: Array, term: Array, inverse: Array, like: Array) -> Array:
-        """`score @ other.T - term`, summed over the steps unless the parameter or the coordinates vary."""
-        if len(like) > 1 or len(inverse) > 1:
-            return score * other.swapaxes(1, 2) - term
-        return sum_outer(score, other) - term.sum(0, keepdims=True)
+    def excess(side: str, other: Array, term: Array) -> Array:
+        score = outputs[f"{side}_score"]
+        return natural(side, (score * other.swapaxes(1, 2) if len(term) > 1 else _sum_outer(score, other)) - term)
 
-    def fold(x: Array, like: Array) -> Array:
-        return x if len(like) > 1 else x.sum(0, keepdims=True)
-
-    def cov_gradient(score: Array, information: Array, inverse: Array) -> Array:
-        half = natural(inverse, excess(score, score, information, inverse, inverse) / 2)
-        return _each_step(small.symmetrize, natural(inverse, half.swapaxes(1, 2)))
-
-    result = {
-        "log_likelihood": outputs["log_likelihood"],
-        "initial_mean": natural(problem.initial_inverse, first_score[None]),
-        "initial_cov": cov_gradient(first_score[None], first.information[None], problem.initial_inverse),
-    }
-    for side, inverse in (("transition", problem.transition_inverse), ("emission", problem.steps.emission_inverse)):
-        score, information, cross = _noise_terms(outputs, side, observed.shape[1])
-        matrix = getattr(model, f"{side}_matrix")
-        result[f"{side}_cov"] = cov_gradient(score, information, inverse)
-        result[f"{side}_matrix"] = fold(natural(inverse, excess(score, outputs["means"], cross, inverse, matrix)), matrix)
-        if side == "emission":
-            result["y"] = -natural(inverse, score)
-        elif model.transition_offset is not None:
-            result["transition_offset"] = fold(natural(inverse, score), model.transition_offset)
-    return result
-
-
-def sum_outer(a: Array, b: Array) -> Array:
-    """The sum over the steps of `a @ b.T`, for columns."""
-    if a.shape[-1] == b.shape[-1] == 1:
-        return jnp.einsum("ti,tj->ij", a[:, :, 0, 0], b[:, :, 0, 0], precision="highest")[None, :, :, None]
-    return (a * b.swapaxes(1, 2)).sum(0, keepdims=True)
+    result = {}
+    for side, offset in (("initial", "initial_mean"), ("transition", "transition_offset"), ("emission", "y")):
+        score = outputs[f"{side}_score"]
+        cov = natural(side, excess(side, score, outputs[f"{side}_information"]).swapaxes(1, 2))
+        result[f"{side}_cov"] = (cov + cov.swapaxes(1, 2)) / 4
+        if side in SIDES:
+            result[f"{side}_matrix"] = excess(side, outputs["means"], outputs[f"{side}_cross"])
+        if fields[offset] is not None:
+            result[offset] = natural(side, -score if offset == "y" else score)
+    result = {name: x if len(fields[name]) > 1 else total(x) for name, x in result.items()}
+    return result | {"log_likelihood": outputs["log_likelihood"]}
 
 
 def moments(problem: Problem) -> Outputs:
     """The posterior moments that EM needs. Those of each side are the fields of `_em.Moments`."""
     steps = problem.steps
-    _, outputs = problem.backward("covs", *NOISE_TERMS)
-    result = _only(outputs, "means") | {"first_cov": outputs["covs"][:1]}
-    length = len(steps.y)
-    active = jnp.ones((length, 1, 1, 1), bool) if steps.active is None else steps.active
-    moves = jnp.concatenate([active[1:], jnp.zeros_like(active[:1])])
-    sides = (
-        ("transition", steps.transition_noise, problem.transition_inverse, moves),
-        ("emission", steps.emission_noise, steps.emission_inverse, steps.observed.any(1, keepdims=True)),
-    )
+    sides = {"transition": (steps.transition_noise, _passes.moves(steps)), "emission": (steps.emission_noise, _passes.emits(steps))}
+    varying = {side: len(noise.basis) > 1 for side, (noise, _) in sides.items()}
+    (first, _), outputs = problem.noise_terms(("information", "cross", "state_covs"), varying)
+    prior = problem.start[0]
+    result = {name: outputs[name] for name in ("log_likelihood", "means")}
+    result["first_cov"] = factor.tidy(matmul(prior.weigh(prior.basis), first.shrinkage))[None]
 
     def weigh(noise: Factor, x: Array) -> Array:
         return _each_step(lambda f, a: transpose(f.weigh(transpose(a))), noise, x)
 
-    for side, noise, inverse, counts in sides:
-        score, information, cross = _noise_terms(outputs, side, steps.observed.shape[1])
-        covs = jnp.where(counts, outputs["covs"], 0)
-        if len(noise.basis) == 1:
-            information, cross, covs = (x.sum(0, keepdims=True) for x in (information, cross, covs))
+    for side, (noise, counts) in sides.items():
         result |= {
             f"{side}_basis": noise.basis,
-            f"{side}_inverse": inverse,
-            f"{side}_prior": weigh(noise, small.identity(inverse.shape[1], inverse[0])[None]),
-            f"{side}_counts": counts.astype(covs.dtype),
-            f"{side}_noise": weigh(noise, score),
-            f"{side}_explained": weigh(noise, weigh(noise, information).swapaxes(1, 2)),
-            f"{side}_cross": weigh(noise, cross),
-            f"{side}_state_covs": covs,
+            f"{side}_inverse": problem.inverses[side],
+            f"{side}_prior": weigh(noise, small.identity(noise.basis.shape[1], noise.basis[0])[None]),
+            f"{side}_counts": counts.astype(noise.basis.dtype),
+            f"{side}_noise": weigh(noise, outputs[f"{side}_score"]),
+            f"{side}_explained": weigh(noise, weigh(noise, outputs[f"{side}_information"]).swapaxes(1, 2)),
+            f"{side}_cross": weigh(noise, outputs[f"{side}_cross"]),
+            f"{side}_state_covs": outputs[f"{side}_state_covs"],
         }
     return result

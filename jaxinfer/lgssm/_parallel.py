@@ -15,10 +15,11 @@ from jax import Array, lax
 
 from jaxinfer._numerics import factor, loops, small
 from jaxinfer._numerics.factor import Factor
+from jaxinfer._numerics.loops import Outputs
 from jaxinfer._numerics.small import matmul, transpose
 from jaxinfer.distributions import _conditioning
-from jaxinfer.lgssm import _passes, _steps
-from jaxinfer.lgssm._passes import Information, Outputs, Step
+from jaxinfer.lgssm import _passes
+from jaxinfer.lgssm._passes import Information, Request, Step
 
 CHUNK = 16
 # The chunks' axis among the lanes, before the batch.
@@ -144,7 +145,7 @@ class Parallel:
         """
         length, steps = len(steps.y), _split(steps)
         start = jax.tree.map(lambda x: jnp.expand_dims(x, AXIS), start)
-        sweep = jax.jit(lambda starts: loops.run_every_step(_passes.forward(wanted), starts, steps))
+        sweep = jax.jit(lambda starts: loops.run_every_step(_passes.forward(wanted), starts, _passes.forward_inputs(steps)))
 
         def again(state: tuple[Array, Array, Any, Outputs]) -> tuple[Array, Array, Any, Outputs]:
             count, _, starts, _ = state
@@ -160,17 +161,20 @@ class Parallel:
         *_, outputs = lax.while_loop(lambda state: ~state[1] & (state[0] < steps.y.shape[AXIS]), again, state)
         return _join(outputs, length)
 
-    def backward(self, wanted: frozenset[str], record: Outputs, steps: Step) -> tuple[Any, Outputs]:
+    def smooth(self, request: Request, start: tuple[Factor, Array], steps: Step) -> tuple[Any, Outputs]:
         """The states of the smoother at the first step, and its outputs.
 
         Each state is affine in its own later value, so a sweep from zero and a prefix scan give it at every seam. The
         first sweep settles `r` and `N`, a second the score noise, which depends on `N`, and the last the outputs.
         """
-        length, (record, steps) = len(steps.y), _split((record, steps))
+        filtered = self.forward(_passes.RECORD, start, steps)
+        recursion, edge, inputs = _passes.backward(request.names, filtered, steps)
+        inputs, edge = _split(inputs), jax.tree.map(lambda x: jnp.expand_dims(x, AXIS), edge)
+        record = inputs[0]
         size, states = steps.emission_matrix.shape[1:3]
-        zero = (_passes.no_information(wanted, record["basis"][0]), jnp.zeros_like(record["predicted_means"][0]))
-        edge = jax.tree.map(lambda x: x[..., :1, :], zero)
-        sweep = jax.jit(lambda ends: loops.run_every_step(_passes.backward(wanted), ends, (record, steps)))
+        zero = jax.tree.map(lambda x: jnp.repeat(x, record["basis"].shape[AXIS], AXIS), edge)
+        sweep = jax.jit(lambda ends: loops.run_every_step(recursion, ends, inputs))
+        has_covs = zero[0] is not None and zero[0].score_noise is not None
         eye = small.identity(states, record["basis"][0]) + jnp.zeros_like(record["basis"][0])
         carried, _ = lax.scan(lambda product, w: (matmul(product, transpose(w[size:, :states])), None), eye, record["w"])
 
@@ -184,15 +188,16 @@ class Parallel:
             starts, outputs = sweep(ends)
             _, slow, score = loops.prefixes(combine, (carried, *starts), AXIS, reverse=True)
             solved = _shift((slow, score), edge, reverse=True)
-            if "covs" in wanted:
+            if has_covs:
                 information = jnp.where(count == 0, solved[0].information, ends[0].information)
                 noise = jnp.where(count == 0, 0, solved[0].score_noise)
                 prior = Factor(record["basis"][0], record["weights"][0])
                 prior = _shift(prior, jax.tree.map(lambda x: jnp.zeros_like(x[..., :1, :]), prior), reverse=True)
-                slow = Information(information, noise, _steps.shrinkage(prior, information, noise))
+                slow = Information(information, noise, _passes.shrinkage(prior, information, noise))
                 solved = (slow, jnp.where(count == 0, solved[1], ends[1]))
             return solved, starts, outputs
 
         state = (zero, *loops.zeros(sweep.eval_shape(zero)))
-        _, starts, outputs = lax.fori_loop(0, 3 if "covs" in wanted else 2, again, state)
-        return jax.tree.map(lambda x: x[..., 0, :], starts), _join(outputs, length)
+        _, starts, outputs = lax.fori_loop(0, 3 if has_covs else 2, again, state)
+        outputs = request.sum(_join(outputs, len(steps.y))) | {"step_log_probs": filtered["step_log_probs"]}
+        return jax.tree.map(lambda x: x[..., 0, :], starts), outputs

@@ -1,24 +1,30 @@
 """The forward and the backward pass as recursions, which `_sequential` and `_parallel` run.
 
-Each pass yields the per-step quantities named in `wanted`, and computes no others.
+The state's prediction error is `U z`, and the two noises are `Lr v` and `Lq w`, for uncorrelated sources `(z, v, w)`.
+A forward step orthogonalises the observation and the next state over these sources. That gives the matrix `W` which
+maps them to the uncorrelated innovations `e` and the next sources `z'`.
+
+The backward step is the `r`, `N` recursion of Durbin and Koopman, written in these coordinates. It inverts no
+covariance, so singular ones need no care, and the coordinates keep vague directions apart from precise ones.
+
+Each pass yields the per-step quantities named in `wanted`. All arrays are in the layout of `_numerics.small`.
 """
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer._numerics import factor, small
 from jaxinfer._numerics.factor import Factor
-from jaxinfer._numerics.loops import Recursion
+from jaxinfer._numerics.loops import Outputs, Recursion, total
 from jaxinfer._numerics.small import matmul, transpose
 from jaxinfer.distributions import _conditioning
-from jaxinfer.lgssm import _steps
+from jaxinfer.distributions._conditioning import Correction
 
-Outputs = dict[str, Array]
-
-# What the backward pass reads of the forward pass.
-RECORD = frozenset({"w", "basis", "weights", "precisions", "predicted_means", "weighted_innovations"})
+# What the backward pass reads of the forward pass, for its covariances and for its means.
+SLOW_RECORD = frozenset({"w", "basis", "weights", "precisions"})
+RECORD = SLOW_RECORD | {"predicted_means", "weighted_innovations"}
 
 
 class Step(NamedTuple):
@@ -35,12 +41,14 @@ class Step(NamedTuple):
     active: Array | None  # false past the end of a sequence
 
 
-class Information(NamedTuple):
-    """What the observations from a step onwards say about that step's sources `z`, apart from their values."""
+class Request(NamedTuple):
+    """The outputs wanted of the backward pass."""
 
-    information: Array  # N = Var(r)
-    score_noise: Array | None  # Var(r | z)
-    shrinkage: Array | None
+    names: frozenset[str]
+    summed: frozenset[str]  # those of them that are wanted as a sum over the steps
+
+    def sum(self, outputs: Outputs) -> Outputs:
+        return outputs | {name: total(outputs[name]) for name in self.summed}
 
 
 def _keep(wanted: frozenset[str], **outputs: Array) -> Outputs:
@@ -52,12 +60,32 @@ def while_active(x: Array, step: Step) -> Array:
     return x if step.active is None else jnp.where(step.active, x, 0)
 
 
-def forward(wanted: frozenset[str]) -> Recursion:
-    """The filter. Its states are the factored covariance and the mean of the prediction."""
+def moves(steps: Step) -> Array:
+    """Whether the sequence goes on after each step."""
+    active = jnp.ones((len(steps.y), 1, 1, 1), bool) if steps.active is None else steps.active
+    return jnp.concatenate([active[1:], jnp.zeros_like(active[:1])])
 
-    def covariances(prior: Factor, step: Step) -> tuple[Factor, tuple[_conditioning.Correction, Outputs]]:
+
+def emits(steps: Step) -> Array:
+    """Whether anything is observed at each step."""
+    return steps.observed.any(1, keepdims=True)
+
+
+def forward_inputs(steps: Step) -> tuple[Step, Step]:
+    """The parts of the steps that the covariances need, and those that the means need."""
+    unused: Any = None
+    return (
+        steps._replace(transition_offset=None, y=unused),
+        steps._replace(transition_noise=unused, emission_noise=unused, emission_inverse=unused),
+    )
+
+
+def forward(wanted: frozenset[str]) -> Recursion:
+    """The filter, which always yields `step_log_probs`. Its states are the prediction's covariance and mean."""
+
+    def covariances(prior: Factor, step: Step) -> tuple[Factor, Correction, Outputs]:
         prior = Factor(while_active(prior.basis, step), prior.weights)
-        posterior, correction, innovation_rows = _conditioning.condition(
+        posterior, correction, innovations = _conditioning.condition(
             prior, step.emission_matrix, step.emission_noise, step.emission_inverse, step.observed
         )
         moved = _conditioning.propagate(posterior, step.transition_matrix, step.transition_noise)
@@ -66,20 +94,21 @@ def forward(wanted: frozenset[str]) -> Recursion:
         if "covs" in wanted:
             outputs.update(covs=posterior.cov(), predicted_covs=prior.cov())
         if "w" in wanted:
-            outputs["w"] = _steps.source_map(innovation_rows, correction, Factor(rows, moved.weights), precisions)
+            rows = small.concatenate([small.pad(innovations, columns=(0, len(rows))), rows], 0)
+            precisions = small.concatenate([correction.precisions[:, 0], precisions], 0)
+            outputs["w"] = factor.reorthogonalize(Factor(rows, moved.weights), precisions)
             if following.is_full:
-                following = Factor(following.basis, Factor(outputs["w"][len(step.y) :], moved.weights).cov())
-        return following, (correction, outputs)
+                following = Factor(following.basis, Factor(outputs["w"][len(innovations) :], moved.weights).cov())
+        return following, correction, outputs
 
-    def means(prior: Array, result: tuple[_conditioning.Correction, Outputs], step: Step) -> tuple[Array, Outputs]:
-        correction, outputs = result
+    def means(prior: Array, correction: Correction, step: Step) -> tuple[Array, Outputs]:
         prior = while_active(prior, step)
         posterior, innovations = _conditioning.correct(prior, correction, step.emission_matrix, step.y, step.observed)
         following = matmul(step.transition_matrix, posterior)
         if step.transition_offset is not None:
             following += step.transition_offset
-        return following, outputs | _keep(
-            wanted,
+        return following, _keep(
+            wanted | {"step_log_probs"},
             means=posterior,
             predicted_means=prior,
             step_log_probs=_conditioning.log_density(correction, innovations),
@@ -90,67 +119,97 @@ def forward(wanted: frozenset[str]) -> Recursion:
     return Recursion(covariances, means, factor.agree, reverse=False)
 
 
-def no_information(wanted: frozenset[str], like: Array) -> Information | None:
-    """The slow state with which `backward` starts; `like` has the shape of a state covariance."""
-    zero = jnp.zeros_like(like)
-    if "covs" in wanted:
-        return Information(zero, zero, zero)
-    return Information(zero, None, None) if "noise_cross" in wanted else None
+class Information(NamedTuple):
+    """What the observations from a step onwards say about that step's sources `z`, apart from their values."""
+
+    information: Array  # N = Var(r), for the score r
+    score_noise: Array | None  # Var(r | z)
+    shrinkage: Array | None
 
 
-def backward(wanted: frozenset[str]) -> Recursion:
-    """The smoother, on `(record of the forward pass, step)`. Its states are an `Information` and the score `r`.
+def shrinkage(prior: Factor, information: Array, score_noise: Array) -> Array:
+    """The matrix `S` for which the smoothed covariance is `U Var(z) S`.
+
+    The textbook has `(I - N Var(z)) U.T`, which cancels completely under a vague prior. This is its Joseph form, a sum
+    of two positive terms.
+    """
+    kept = small.identity(len(information), information) - prior.weigh(information)
+    return matmul(matmul(kept, kept) + prior.weigh(score_noise), transpose(prior.basis))
+
+
+def _informations_agree(a: Information | None, b: Information | None, tolerance: Array) -> Array:
+    same = jnp.bool_(True)
+    if a is not None and b is not None:
+        scale = jnp.sqrt(jnp.abs(small.diagonal(a.information)))
+        for x, y in zip(a[:2], b[:2], strict=True):
+            if x is not None and y is not None:
+                same &= (jnp.abs(x - y) <= tolerance * scale[:, None] * scale[None]).all()
+    return same
+
+
+def backward(wanted: frozenset[str], record: Outputs, steps: Step) -> tuple[Recursion, tuple[Any, Array], tuple[Any, Any]]:
+    """The smoother, with its last states and its inputs. The states are an `Information` or `None`, and the score `r`.
 
     With `M` the information on all of a step's sources, the noise terms are, in the coordinates of the sources:
     `noise_scores`, the score of `(v, w)`; `emission_information` and `transition_information`, the blocks `M_vv` and
-    `M_ww`; and `noise_cross`, the block `M_(v, w)z` times `Var(z) U.T`.
+    `M_ww`; and `emission_cross` and `transition_cross`, the blocks `M_vz` and `M_wz` times `Var(z) U.T`. The
+    `state_covs` of a side are the smoothed covariances, zero at the steps where that side does not count.
     """
+    size, states = steps.emission_matrix.shape[1:3]
+    z, v, w = slice(states), slice(states, states + size), slice(states + size, None)
+    has_noise_terms, has_covs = "noise_scores" in wanted, "covs" in wanted or "emission_state_covs" in wanted
 
-    def covariances(later: Information | None, now: tuple[Outputs, Step]) -> tuple[Information | None, Outputs]:
-        record, step = now
-        w, precisions, prior = record["w"], record["precisions"], Factor(record["basis"], record["weights"])
-        states, size = len(prior.basis), len(precisions)
+    def covariances(later: Information | None, now: Outputs) -> tuple[Information | None, tuple[Array, Array], Outputs]:
+        source_map, prior = now["w"], Factor(now["basis"], now["weights"])
         spread = prior.weigh(prior.basis)
-        result = {"spread": spread, "w": w if "noise_scores" in wanted else w[:, :states]}
+        result = (spread, source_map if has_noise_terms else source_map[:, z])
         if later is None:
-            return None, result
+            return None, result, {}
 
         def block(rows: slice, columns: slice) -> Array:
-            return matmul(transpose(w[:, rows]), _steps.pull_back(later.information, w, precisions, columns))
+            """Of `M = W.T diag(1 / Var(e), N') W`."""
+            weighted = [now["precisions"] * source_map[:size, columns], matmul(later.information, source_map[size:, columns])]
+            return matmul(transpose(source_map[:, rows]), small.concatenate(weighted, 0))
 
-        z, v, rest = slice(states), slice(states, states + size), slice(states + size, None)
-        with_state = block(slice(None), z)
-        information, noise_cross = with_state[:states], with_state[states:]
-        if "noise_cross" in wanted:
-            result["noise_cross"] = matmul(noise_cross, transpose(spread))
-            result.update(emission_information=block(v, v), transition_information=block(rest, rest))
+        with_state, outputs = block(slice(None), z), {}
+        information, with_noise = with_state[z], with_state[states:]
+        if has_noise_terms:
+            cross = matmul(with_noise, transpose(spread))
+            outputs.update(emission_cross=cross[:size], emission_information=block(v, v))
+            outputs.update(transition_cross=cross[size:], transition_information=block(w, w))
         if later.score_noise is None or later.shrinkage is None:
-            return Information(information, None, None), result
-        carried = transpose(w[size:, z])
+            return Information(information, None, None), result, outputs
+        carried = source_map[size:, z]
         noise = factor.add(
-            Factor(transpose(noise_cross[:size]), step.emission_noise.weights),
-            Factor(transpose(noise_cross[size:]), step.transition_noise.weights),
+            Factor(transpose(with_noise[:size]), now["emission_weights"]),
+            Factor(transpose(with_noise[size:]), now["transition_weights"]),
         )
-        score_noise = matmul(noise.weigh(noise.basis), noise_cross)
-        score_noise += matmul(matmul(carried, later.score_noise), w[size:, z])
-        shrinkage = _steps.shrinkage(prior, information, score_noise)
-        result["covs"] = factor.tidy(matmul(spread, shrinkage))
-        result["cross_covs"] = matmul(matmul(spread, carried), later.shrinkage)
-        return Information(information, score_noise, shrinkage), _keep(wanted | {"spread", "w"}, **result)
+        score_noise = matmul(noise.weigh(noise.basis), with_noise)
+        score_noise += matmul(matmul(transpose(carried), later.score_noise), carried)
+        shrunk = shrinkage(prior, information, score_noise)
+        covs = factor.tidy(matmul(spread, shrunk))
+        if "covs" in wanted:
+            outputs.update(covs=covs, cross_covs=matmul(matmul(spread, transpose(carried)), later.shrinkage))
+        else:
+            outputs.update(emission_state_covs=jnp.where(now["emits"], covs, 0))
+            outputs.update(transition_state_covs=jnp.where(now["moves"], covs, 0))
+        return Information(information, score_noise, shrunk), result, outputs
 
-    def means(later: Array, result: Outputs, now: tuple[Outputs, Step]) -> tuple[Array, Outputs]:
-        record, states = now[0], len(later)
-        scores = matmul(transpose(result["w"]), small.concatenate([record["weighted_innovations"], later], 0))
-        mean = record["predicted_means"] + matmul(result["spread"], scores[:states])
-        return scores[:states], _keep(wanted, means=mean, noise_scores=scores[states:], **result)
+    def means(later: Array, result: tuple[Array, Array], now: Outputs) -> tuple[Array, Outputs]:
+        spread, source_map = result
+        scores = matmul(transpose(source_map), small.concatenate([now["weighted_innovations"], later], 0))
+        mean = now["predicted_means"] + matmul(spread, scores[z])
+        return scores[z], _keep(wanted, means=mean, noise_scores=scores[states:])
 
-    def agree(a: Information | None, b: Information | None, tolerance: Array) -> Array:
-        same = jnp.bool_(True)
-        if a is not None and b is not None:
-            scale = jnp.sqrt(jnp.abs(small.diagonal(a.information)))
-            for x, y in zip(a[:2], b[:2], strict=True):
-                if x is not None and y is not None:
-                    same &= (jnp.abs(x - y) <= tolerance * scale[:, None] * scale[None]).all()
-        return same
-
-    return Recursion(covariances, means, agree, reverse=True)
+    slow = {name: record[name] for name in SLOW_RECORD}
+    if has_covs:
+        slow.update(emission_weights=steps.emission_noise.weights, transition_weights=steps.transition_noise.weights)
+    if "emission_state_covs" in wanted:
+        slow.update(emits=emits(steps), moves=moves(steps))
+    zero = jnp.zeros_like(record["basis"][0])
+    last = Information(zero, zero, zero) if has_covs else Information(zero, None, None) if has_noise_terms else None
+    return (
+        Recursion(covariances, means, _informations_agree, reverse=True),
+        (last, jnp.zeros_like(record["predicted_means"][0])),
+        (slow, {name: record[name] for name in RECORD - SLOW_RECORD}),
+    )

@@ -1,6 +1,6 @@
 """The passes run step by step."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -8,36 +8,52 @@ from jax import Array
 
 from jaxinfer._numerics import cpu_loops, loops, small
 from jaxinfer._numerics.factor import Factor
+from jaxinfer._numerics.loops import Outputs
 from jaxinfer.lgssm import _passes
-from jaxinfer.lgssm._passes import Outputs, Step
+from jaxinfer.lgssm._passes import RECORD, SLOW_RECORD, Request, Step
 
 
-class Sequential(NamedTuple):
-    """Runs the passes with `lax.scan`."""
-
-    cpu: bool  # reuse settled covariances and run small models as one kernel; for the CPU, and not differentiable
+class Sequential:
+    """Runs the passes with `lax.scan`, on any device and under any transformation."""
 
     def forward(self, wanted: frozenset[str], start: tuple[Factor, Array], steps: Step) -> Outputs:
         """The outputs of the filter."""
-        model = (steps.transition_matrix, steps.transition_noise, steps.emission_matrix, steps.emission_noise)
-        repeats = None
-        if self.cpu and all(len(leaf) == 1 for leaf in jax.tree.leaves(model)):
-            masks = jax.tree.leaves((steps.observed, steps.active))
-            repeats = jnp.stack([(mask[1:] == mask[:-1]).all((1, 2, 3)) for mask in masks]).all(0)
-            repeats = jnp.pad(repeats, (1, 0))
-        return self._run(_passes.forward(wanted), start, steps, steps, repeats)[1]
+        return loops.run_every_step(_passes.forward(wanted), start, _passes.forward_inputs(steps))[1]
 
-    def backward(self, wanted: frozenset[str], record: Outputs, steps: Step) -> tuple[Any, Outputs]:
-        """The states of the smoother at the first step, and its outputs."""
-        start = (_passes.no_information(wanted, record["basis"][0]), jnp.zeros_like(record["predicted_means"][0]))
-        repeats = jnp.pad(record["reused"][1:], (0, 1)) if "reused" in record else None
-        return self._run(_passes.backward(wanted), start, (record, steps), steps, repeats)
+    def smooth(self, request: Request, start: tuple[Factor, Array], steps: Step) -> tuple[Any, Outputs]:
+        """The states of the smoother at the first step, and its outputs with the filter's `step_log_probs`."""
+        record = self.forward(RECORD, start, steps)
+        first, outputs = loops.run_every_step(*_passes.backward(request.names, record, steps))
+        return first, request.sum(outputs) | {"step_log_probs": record["step_log_probs"]}
 
-    def _run(
-        self, recursion: loops.Recursion, start: Any, inputs: Any, steps: Step, repeats: Array | None
-    ) -> tuple[Any, Outputs]:
-        if not self.cpu:
-            return loops.run_every_step(recursion, start, inputs)
-        is_small = sum(steps.emission_matrix.shape[1:3]) <= small.SMALL
-        end, outputs, reused = cpu_loops.run(recursion, start, inputs, repeats, fuse=is_small)
-        return end, outputs if reused is None else outputs | {"reused": reused}
+
+def _repeats(steps: Step) -> Array | None:
+    """Whether each step acts on the covariances as the one before it did."""
+    model = (steps.transition_matrix, steps.transition_noise, steps.emission_matrix, steps.emission_noise)
+    if any(len(leaf) > 1 for leaf in jax.tree.leaves(model)):
+        return None
+    masks = jax.tree.leaves((steps.observed, steps.active, _passes.moves(steps)))
+    return jnp.pad(jnp.stack([(mask[1:] == mask[:-1]).all((1, 2, 3)) for mask in masks]).all(0), (1, 0))
+
+
+def _is_small(steps: Step) -> bool:
+    return sum(steps.emission_matrix.shape[1:3]) <= small.SMALL
+
+
+class OnCpu:
+    """`Sequential` tuned for the CPU, where settled covariances are reused. It cannot be transformed."""
+
+    def forward(self, wanted: frozenset[str], start: tuple[Factor, Array], steps: Step) -> Outputs:
+        recursion, inputs, sparse = _passes.forward(wanted), _passes.forward_inputs(steps), wanted & SLOW_RECORD
+        return cpu_loops.run(recursion, start, inputs, _repeats(steps), fuse=_is_small(steps), sparse=sparse)[1]
+
+    def smooth(self, request: Request, start: tuple[Factor, Array], steps: Step) -> tuple[Any, Outputs]:
+        record = self.forward(RECORD, start, steps)
+        first, outputs = cpu_loops.run(
+            *_passes.backward(request.names, record, steps),
+            None if _repeats(steps) is None else jnp.pad(record["reused"][1:], (0, 1)),
+            fuse=_is_small(steps),
+            summed=request.summed,
+            sources=record.get("sources"),
+        )
+        return first, {name: outputs[name] for name in request.names} | {"step_log_probs": record["step_log_probs"]}

@@ -8,6 +8,7 @@ differentiable at a singular covariance. With full weights the basis is a consta
 weights, whose value is still diagonal, carry all the derivatives: plain autodiff is then exact to any order.
 """
 
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax
@@ -49,12 +50,17 @@ class Factor(NamedTuple):
         return lax.stop_gradient(Factor(self.basis, small.diagonal(self.weights) if self.is_full else self.weights))
 
 
+def join_weights(parts: Sequence[Array], full: bool) -> Array:
+    """The weights of independent groups of sources, taken together."""
+    if full:
+        sizes = [len(part) for part in parts]
+        parts = [small.pad(part, columns=(sum(sizes[:i]), sum(sizes[i + 1 :]))) for i, part in enumerate(parts)]
+    return small.concatenate(parts, 0)
+
+
 def add(a: Factor, b: Factor) -> Factor:
     """The factor of a sum of independent vectors; its sources are those of `a`, then those of `b`."""
-    first, second = a.weights, b.weights
-    if a.is_full:
-        first, second = small.pad(first, columns=(0, len(second))), small.pad(second, columns=(len(first), 0))
-    return Factor(small.concatenate([a.basis, b.basis], 1), small.concatenate([first, second], 0))
+    return Factor(small.concatenate([a.basis, b.basis], 1), join_weights([a.weights, b.weights], a.is_full))
 
 
 def factorize(cov: Array, *, full: bool = False, roundings: float = ROUNDINGS) -> tuple[Factor, Array]:

@@ -193,11 +193,12 @@ class Parallel:
                 noise = jnp.where(count == 0, 0, solved[0].score_noise)
                 prior = Factor(record["basis"][0], record["weights"][0])
                 prior = _shift(prior, jax.tree.map(lambda x: jnp.zeros_like(x[..., :1, :]), prior), reverse=True)
-                slow = Information(information, noise, _passes.shrinkage(prior, information, noise))
+                kept = _passes.kept_share(prior, information, noise)
+                slow = Information(information, noise, matmul(kept, transpose(prior.basis)))
                 solved = (slow, jnp.where(count == 0, solved[1], ends[1]))
             return solved, starts, outputs
 
         state = (zero, *loops.zeros(sweep.eval_shape(zero)))
         _, starts, outputs = lax.fori_loop(0, 3 if has_covs else 2, again, state)
-        outputs = request.sum(_join(outputs, len(steps.y))) | {"step_log_probs": filtered["step_log_probs"]}
+        outputs = request.select(_join(outputs, len(steps.y))) | {"step_log_probs": filtered["step_log_probs"]}
         return jax.tree.map(lambda x: x[..., 0, :], starts), outputs

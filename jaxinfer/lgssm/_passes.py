@@ -24,7 +24,7 @@ from jaxinfer.distributions._conditioning import Correction
 
 # What the backward pass reads of the forward pass, for its covariances and for its means.
 SLOW_RECORD = frozenset({"w", "basis", "weights", "precisions"})
-RECORD = SLOW_RECORD | {"predicted_means", "weighted_innovations"}
+RECORD = SLOW_RECORD | {"predicted_means", "innovations"}
 
 
 class Step(NamedTuple):
@@ -47,8 +47,8 @@ class Request(NamedTuple):
     names: frozenset[str]
     summed: frozenset[str]  # those of them that are wanted as a sum over the steps
 
-    def sum(self, outputs: Outputs) -> Outputs:
-        return outputs | {name: total(outputs[name]) for name in self.summed}
+    def select(self, outputs: Outputs) -> Outputs:
+        return {name: total(outputs[name]) if name in self.summed else outputs[name] for name in self.names}
 
 
 def _keep(wanted: frozenset[str], **outputs: Array) -> Outputs:
@@ -112,7 +112,7 @@ def forward(wanted: frozenset[str]) -> Recursion:
             means=posterior,
             predicted_means=prior,
             step_log_probs=_conditioning.log_density(correction, innovations),
-            weighted_innovations=innovations * correction.precisions,
+            innovations=innovations,
             residuals=innovations * jnp.sqrt(jnp.where(step.observed, correction.precisions, 1)),
         )
 
@@ -124,17 +124,17 @@ class Information(NamedTuple):
 
     information: Array  # N = Var(r), for the score r
     score_noise: Array | None  # Var(r | z)
-    shrinkage: Array | None
+    shrinkage: Array | None  # kept_share(...) @ U.T
 
 
-def shrinkage(prior: Factor, information: Array, score_noise: Array) -> Array:
-    """The matrix `S` for which the smoothed covariance is `U Var(z) S`.
+def kept_share(prior: Factor, information: Array, score_noise: Array) -> Array:
+    """The matrix `S` for which `Var(z | y) = Var(z) S`.
 
-    The textbook has `(I - N Var(z)) U.T`, which cancels completely under a vague prior. This is its Joseph form, a sum
+    The textbook has `I - N Var(z)`, which cancels completely under a vague prior. This is its Joseph form, a sum
     of two positive terms.
     """
     kept = small.identity(len(information), information) - prior.weigh(information)
-    return matmul(matmul(kept, kept) + prior.weigh(score_noise), transpose(prior.basis))
+    return matmul(kept, kept) + prior.weigh(score_noise)
 
 
 def _informations_agree(a: Information | None, b: Information | None, tolerance: Array) -> Array:
@@ -157,12 +157,12 @@ def backward(wanted: frozenset[str], record: Outputs, steps: Step) -> tuple[Recu
     """
     size, states = steps.emission_matrix.shape[1:3]
     z, v, w = slice(states), slice(states, states + size), slice(states + size, None)
-    has_noise_terms, has_covs = "noise_scores" in wanted, "covs" in wanted or "emission_state_covs" in wanted
+    has_noise_terms, has_covs = "noise_scores" in wanted, bool(wanted & {"covs", "emission_state_covs", "kept"})
 
-    def covariances(later: Information | None, now: Outputs) -> tuple[Information | None, tuple[Array, Array], Outputs]:
+    def covariances(later: Information | None, now: Outputs) -> tuple[Information | None, tuple[Array, ...], Outputs]:
         source_map, prior = now["w"], Factor(now["basis"], now["weights"])
         spread = prior.weigh(prior.basis)
-        result = (spread, source_map if has_noise_terms else source_map[:, z])
+        result = (spread, now["precisions"], source_map if has_noise_terms else source_map[:, z])
         if later is None:
             return None, result, {}
 
@@ -186,20 +186,22 @@ def backward(wanted: frozenset[str], record: Outputs, steps: Step) -> tuple[Recu
         )
         score_noise = matmul(noise.weigh(noise.basis), with_noise)
         score_noise += matmul(matmul(transpose(carried), later.score_noise), carried)
-        shrunk = shrinkage(prior, information, score_noise)
+        kept = kept_share(prior, information, score_noise)
+        shrunk = matmul(kept, transpose(prior.basis))
+        outputs |= _keep(wanted, information=information, kept=kept)
         covs = factor.tidy(matmul(spread, shrunk))
         if "covs" in wanted:
             outputs.update(covs=covs, cross_covs=matmul(matmul(spread, transpose(carried)), later.shrinkage))
-        else:
+        if "emission_state_covs" in wanted:
             outputs.update(emission_state_covs=jnp.where(now["emits"], covs, 0))
             outputs.update(transition_state_covs=jnp.where(now["moves"], covs, 0))
         return Information(information, score_noise, shrunk), result, outputs
 
-    def means(later: Array, result: tuple[Array, Array], now: Outputs) -> tuple[Array, Outputs]:
-        spread, source_map = result
-        scores = matmul(transpose(source_map), small.concatenate([now["weighted_innovations"], later], 0))
+    def means(later: Array, result: tuple[Array, ...], now: Outputs) -> tuple[Array, Outputs]:
+        spread, precisions, source_map = result
+        scores = matmul(transpose(source_map), small.concatenate([precisions * now["innovations"], later], 0))
         mean = now["predicted_means"] + matmul(spread, scores[z])
-        return scores[z], _keep(wanted, means=mean, noise_scores=scores[states:])
+        return scores[z], _keep(wanted, means=mean, scores=scores[z], noise_scores=scores[states:])
 
     slow = {name: record[name] for name in SLOW_RECORD}
     if has_covs:

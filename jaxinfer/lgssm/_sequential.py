@@ -9,7 +9,7 @@ from jax import Array
 from jaxinfer._numerics import cpu_loops, loops, small
 from jaxinfer._numerics.factor import Factor
 from jaxinfer._numerics.loops import Outputs
-from jaxinfer.lgssm import _passes
+from jaxinfer.lgssm import _passes, _stable_derivatives
 from jaxinfer.lgssm._passes import RECORD, SLOW_RECORD, Request, Step
 
 
@@ -23,8 +23,12 @@ class Sequential:
     def smooth(self, request: Request, start: tuple[Factor, Array], steps: Step) -> tuple[Any, Outputs]:
         """The states of the smoother at the first step, and its outputs with the filter's `step_log_probs`."""
         record = self.forward(RECORD, start, steps)
-        first, outputs = loops.run_every_step(*_passes.backward(request.names, record, steps))
-        return first, request.sum(outputs) | {"step_log_probs": record["step_log_probs"]}
+        is_differentiated = start[0].is_full
+        wanted = request.names | _stable_derivatives.MESSAGES if is_differentiated else request.names
+        first, outputs = loops.run_every_step(*_passes.backward(wanted, record, steps))
+        if is_differentiated:
+            outputs |= _stable_derivatives.smoothed(record | outputs, steps)
+        return first, request.select(outputs) | {"step_log_probs": record["step_log_probs"]}
 
 
 def _repeats(steps: Step) -> Array | None:

@@ -31,6 +31,8 @@ def _step(later: Outputs, now: tuple[Outputs, Factor, Factor]) -> tuple[Outputs,
     scales = small.concatenate([precisions[:, 0], pinned], 0)
     regression = lax.stop_gradient(transpose(targets.weigh(source_map)[:, :states]) * scales[None])
     rest = small.pad(small.identity(states, basis), columns=(0, size + states)) - matmul(regression, source_map)
+    # Rounding leaves a trace of the vague sources in the rest, which a second regression removes.
+    rest -= lax.stop_gradient(matmul(matmul(targets.weigh(rest), transpose(source_map)) * scales[None], source_map))
     link = matmul(targets.weigh(rest), transpose(source_map))
 
     def stack(top: Array, bottom: Array) -> Array:
@@ -46,7 +48,13 @@ def _step(later: Outputs, now: tuple[Outputs, Factor, Factor]) -> tuple[Outputs,
         - matmul(link, explained)
         + matmul(with_next + rest_with_next, transpose(regression[:, size:]))
     )
+    noise_map = transpose(source_map[:, states:])
+    with_noise = matmul(noise_map, explained) - transpose(rest[:, states:])
+    with_noise -= matmul(noise_map[:, size:], matmul(later["kept"], transpose(regression[:, size:])))
+    with_noise = matmul(with_noise, transpose(basis))
     outputs = {
+        "emission_cross": with_noise[:size],
+        "transition_cross": with_noise[size:],
         "means": here["predicted_means"] + matmul(basis, mean),
         "covs": factor.tidy(matmul(matmul(basis, cov), transpose(basis))),
         "cross_covs": matmul(matmul(basis, with_next), transpose(later["basis"])),
@@ -55,7 +63,7 @@ def _step(later: Outputs, now: tuple[Outputs, Factor, Factor]) -> tuple[Outputs,
 
 
 def smoothed(passes: Outputs, steps: Step) -> Outputs:
-    """The smoothed `means`, `covs` and `cross_covs`, from the filter's record and the `MESSAGES`."""
+    """The smoother's outputs that involve the state, from the filter's record and the `MESSAGES`."""
     matrix, vector = jnp.zeros_like(passes["kept"][0]), jnp.zeros_like(passes["scores"][0])
     last = dict.fromkeys(("information", "kept", "basis", "cov"), matrix) | {"scores": vector, "mean": vector}
     return loops.scan(_step, last, (passes, steps.emission_noise, steps.transition_noise), reverse=True)[1]

@@ -37,7 +37,10 @@ def main() -> None:
             peer, seconds = min(result.peers.items(), key=lambda item: item[1])
             comparison = f"{peer} | {seconds * 1e3:.2f} | {seconds / result.seconds:.1f}x"
             target += " missed" if job.target and seconds / result.seconds < job.target else ""
-        print(f"| {job.name} | {result.seconds * 1e3:.2f} | {comparison} | {target} | {result.first_call:.1f} |", flush=True)
+        print(
+            f"| {job.name} | {result.seconds * 1e3:.2f} | {comparison} | {target} | {result.first_call:.1f} |",
+            flush=True,
+        )
         for peer, fault in result.excluded.items():
             print(f"{job.name}: {peer} is left out, because its {fault}", file=sys.stderr)
 

@@ -78,7 +78,9 @@ def dynamax(task: str, problem: Problem) -> Variants:
 
     def em(params: Params, y: Any) -> dict[str, Any]:
         # Its own fit_em compiles anew on every call, so the steps are put under one jit here.
-        model = LinearGaussianSSM(len(params.initial_mean), y.shape[1], has_dynamics_bias=False, has_emissions_bias=False)
+        model = LinearGaussianSSM(
+            len(params.initial_mean), y.shape[1], has_dynamics_bias=False, has_emissions_bias=False
+        )
         start, properties = model.initialize(jax.random.key(0))
         given = convert(params)
 
@@ -91,7 +93,9 @@ def dynamax(task: str, problem: Problem) -> Variants:
 
         start = type(start)(given.initial, fill(start.dynamics, given.dynamics), fill(start.emissions, given.emissions))
         end, _ = jax.lax.scan(step, start, length=EM_STEPS)
-        return dict(zip(FIELDS, (end.dynamics.weights, end.dynamics.cov, end.emissions.weights, end.emissions.cov), strict=True))
+        return dict(
+            zip(FIELDS, (end.dynamics.weights, end.dynamics.cov, end.emissions.weights, end.emissions.cov), strict=True)
+        )
 
     name = "dynamax parallel" if problem.is_long_on_gpu else "dynamax"
     yield name, jitted(em if task == "EM" else _differentiated(task, infer), problem)
@@ -119,7 +123,11 @@ def cuthbert(task: str, problem: Problem) -> Variants:
         likelihood = states.log_normalizing_constant[-1]
         if smooth:
             states = cuthbert.smoother(kalman.build_smoother(dynamics), states, parallel=parallel)
-        return {"means": states.mean[1:], "covs": (states.chol_cov @ states.chol_cov.mT)[1:], "log_likelihood": likelihood}
+        return {
+            "means": states.mean[1:],
+            "covs": (states.chol_cov @ states.chol_cov.mT)[1:],
+            "log_likelihood": likelihood,
+        }
 
     if task != "EM":
         yield "cuthbert parallel" if parallel else "cuthbert", jitted(_differentiated(task, infer), problem)
@@ -180,7 +188,13 @@ def simdkalman(task: str, problem: Problem) -> Variants:
 
     def run() -> dict[str, Any]:
         result = model.compute(
-            problem.y, 0, p.initial_mean[..., None], p.initial_cov, smoothed=smooth, filtered=not smooth, observations=False
+            problem.y,
+            0,
+            p.initial_mean[..., None],
+            p.initial_cov,
+            smoothed=smooth,
+            filtered=not smooth,
+            observations=False,
         )
         states = (result.smoothed if smooth else result.filtered).states
         return {"means": states.mean, "covs": states.cov}

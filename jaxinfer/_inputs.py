@@ -21,8 +21,14 @@ def is_traced(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
 
 
+def gave_nan(result: Any, arguments: Any) -> bool:
+    """Whether concrete arguments, whose values have therefore been checked, gave a NaN."""
+    return not is_traced((result, arguments)) and bool(np.isnan(result).any())
+
+
 def as_array(name: str, value: Any) -> Any:
     """A JAX or NumPy array of real numbers, in the dtype that `value` has."""
+    array: Any
     if isinstance(value, jax.Array):
         array = value
     elif isinstance(value, list | tuple) and is_traced(value):
@@ -200,7 +206,9 @@ def pad(sequences: Iterable[Any]) -> tuple[Array, Array]:
     longest = max(arrays.values(), key=lambda x: x.shape[:1])
     for name, x in arrays.items():
         if x.ndim not in (1, 2) or (x.size and x.shape[1:] != longest.shape[1:]):
-            raise ValueError(f"{name} must have shape (T,) or (T, D) like the longest, {longest.shape}, but got {x.shape}")
+            raise ValueError(
+                f"{name} must have shape (T,) or (T, D) like the longest, {longest.shape}, but got {x.shape}"
+            )
     if real and longest.dtype == np.float32 and not is_traced(named):
         rows = [as_array(name, x).reshape(len(x), -1) for name, x in named.items() if len(x)]
         _check_variation("sequences", np.concatenate(rows))

@@ -7,7 +7,7 @@ KEY = jax.random.key(0)
 
 
 def cast(tree, dtype):
-    return jax.tree.map(lambda x: np.asarray(x, dtype), tree)
+    return jax.tree.map(lambda x: np.array(x, dtype), tree)
 
 
 def assert_close(actual, expected, tolerance):

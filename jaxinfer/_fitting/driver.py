@@ -176,7 +176,9 @@ def _run_eagerly(step: Step, plan: Schedule, states: Sequence[_State], data: Any
             while done < plan.max_iters:
                 started = time.perf_counter()
                 state = _advance(step, state, data, tolerance, min(done + chunk, plan.max_iters))
-                count, loss, *ended = jax.device_get((state.fit.num_iters, state.fit.loss, state.fit.converged, state.failed))
+                count, loss, *ended = jax.device_get(
+                    (state.fit.num_iters, state.fit.loss, state.fit.converged, state.failed)
+                )
                 pace = max(int(count) - done, 1) / (time.perf_counter() - started)
                 chunk = max(1, min(8 * chunk, int(CHUNK_SECONDS * pace)))
                 reached = plan.max_iters if any(ended) else int(count)

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar, cast
+from typing import ParamSpec, TypeVar
 
 import jax
 
@@ -10,17 +10,18 @@ P = ParamSpec("P")
 R = TypeVar("R")
 
 
-def precise(function: Callable[P, R]) -> Callable[P, R]:
-    """Trace `function` with full-precision matrix products; NVIDIA cards otherwise keep about three digits."""
-
-    @functools.wraps(function)
-    def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
-        with jax.default_matmul_precision("highest"):
-            return function(*args, **kwargs)
-
-    return wrapped
-
-
 def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
-    """`jax.jit` of a `precise` function that keeps its signature; `static` names the static arguments."""
-    return lambda function: cast(Callable[P, R], jax.jit(precise(function), static_argnames=static))
+    """`jax.jit` with full-precision matrix products, of which NVIDIA cards otherwise keep about three digits.
+
+    `static` names the static arguments. The function keeps its signature for type checkers.
+    """
+
+    def decorate(function: Callable[P, R]) -> Callable[P, R]:
+        @functools.wraps(function)
+        def precise(*args: P.args, **kwargs: P.kwargs) -> R:
+            with jax.default_matmul_precision("highest"):
+                return function(*args, **kwargs)
+
+        return jax.jit(precise, static_argnames=static)
+
+    return decorate

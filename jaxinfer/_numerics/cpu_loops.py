@@ -175,7 +175,9 @@ def run(
         else:
             steps = _window(sources, begin, tile)
             slow_tile = jax.tree.map(lambda x: x if len(x) == 1 else x.at[steps].get(mode="clip"), slow_rows)
-        carry, part = kernel(full_step, tile, shapes, count, carry, slow_tile, *_window((fast_rows, flags), begin, tile))
+        carry, part = kernel(
+            full_step, tile, shapes, count, carry, slow_tile, *_window((fast_rows, flags), begin, tile)
+        )
         sums = {name: total(part.pop(name)) for name in summed}
         if "sources" in rows:
             part["sources"] = begin + jnp.arange(tile, dtype=jnp.int32)[:, None]
@@ -186,10 +188,14 @@ def run(
 
     def settled_tiles(source: Array, done: Array, carry: Any, rows: Outputs) -> tuple[Array, Any, Outputs]:
         (watch, state), begin = carry, locate(done, stride)
-        state, part = kernel(fast_step, stride, fast_shapes, stride, state, watch.result, _window(fast_rows, begin, stride))
+        state, part = kernel(
+            fast_step, stride, fast_shapes, stride, state, watch.result, _window(fast_rows, begin, stride)
+        )
         same = _as_rows(watch.outputs | {"reused": jnp.bool_(True), "sources": source})
         sums = {name: stride * same.pop(name) for name in summed}
-        part |= {name: jnp.broadcast_to(x, (stride, x.size)) for name, x in same.items() if name in rows.keys() - sparse}
+        part |= {
+            name: jnp.broadcast_to(x, (stride, x.size)) for name, x in same.items() if name in rows.keys() - sparse
+        }
         return done + stride, (watch, state), store(rows, part, sums, done, begin)
 
     has_settled_loop = repeats is not None and length >= max(LONG, 4 * stride)
@@ -201,10 +207,7 @@ def run(
         source = locate(state[0] - 1, 1)
         return lax.while_loop(lambda s: is_settled(*s), lambda s: settled_tiles(source, *s), state)
 
-    if sparse and has_settled_loop:
-        stored = shapes | {"sources": jax.ShapeDtypeStruct((), jnp.int32)}
-    else:
-        stored = shapes
+    stored = shapes | ({"sources": jax.ShapeDtypeStruct((), jnp.int32)} if sparse and has_settled_loop else {})
     rows = _blank({name: x for name, x in stored.items() if name not in summed}, length)
     rows |= _blank({name: shapes[name] for name in summed}, -(-length // tile))
     watch = _Watch(start[0], *zeros((result, slow_shapes)), start[0], jnp.int32(0), jnp.int32(0))

@@ -181,7 +181,11 @@ def orthogonalize(factor: Factor, floors: Array, *, constant: bool = False) -> O
         pivot = at(products, i)
         ratios = products * reciprocal(pivot, ~(pivot <= at(floors, i)))
         ratios = lax.optimization_barrier(jnp.where(index > i, ratios, 0))
-        return rows - ratios[:, None] * row, put(coefficients, jnp.where(index == i, 1, ratios), i), put(pivots, pivot, i)
+        return (
+            rows - ratios[:, None] * row,
+            put(coefficients, jnp.where(index == i, 1, ratios), i),
+            put(pivots, pivot, i),
+        )
 
     dtype = factor.basis.dtype
     rows = jnp.broadcast_to(factor.basis, (*factor.basis.shape[:2], *lanes))

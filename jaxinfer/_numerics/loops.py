@@ -27,7 +27,8 @@ def scan(step: Callable[[Tree, Any], tuple[Tree, Any]], start: Tree, inputs: Any
     leaves, structure = jax.tree.flatten(inputs)
 
     def body(state: Tree, varying: list[Array | None]) -> tuple[Tree, Any]:
-        return step(state, structure.unflatten(x[0] if v is None else v for x, v in zip(leaves, varying, strict=True)))
+        now = [x[0] if row is None else row for x, row in zip(leaves, varying, strict=True)]
+        return step(state, jax.tree.unflatten(structure, now))
 
     varying = [None if len(x) == 1 else x for x in leaves]
     return lax.scan(body, start, varying, length=max(map(len, leaves)), reverse=reverse)

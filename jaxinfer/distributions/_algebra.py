@@ -30,7 +30,7 @@ def affine(g: Normal, matrix: Any, noise: Any = None) -> Gaussian:
     Args:
         g: Over `D` coordinates.
         matrix: `(..., M, D)`.
-        noise: The law of the independent `e`: a Gaussian, the covariance `(..., M, M)` of one with mean zero, or `None`.
+        noise: The law of the independent `e`: a Gaussian, or the `(..., M, M)` covariance of one with mean zero.
 
     Example:
         >>> print(affine(DiagonalGaussian([1.0, 2.0], [1.0, 3.0]), [[1.0, 1.0]], [[0.5]]).variance)
@@ -44,7 +44,7 @@ def affine(g: Normal, matrix: Any, noise: Any = None) -> Gaussian:
         raise ValueError(f"matrix must have shape (..., M, {g.mean.shape[-1]}), but got {matrix.shape}")
     size = matrix.shape[-2]
     if not is_law:
-        cov = np.zeros((size, size), matrix.dtype) if cov is None else cov
+        cov = jnp.zeros((size, size), matrix.dtype) if cov is None else cov
         _inputs.check_shape("noise", cov, (*cov.shape[:-2], size, size))
         positive_semidefinite.check("noise", cov)
         added = [Gaussian(jnp.zeros(size, matrix.dtype), cov)]
@@ -80,7 +80,7 @@ def _check_same_size(names: tuple[str, str], a: Normal, b: Normal) -> None:
 
 
 def _check_density(log_prob: Array, subject: str, arguments: Any) -> None:
-    if not _inputs.is_traced((log_prob, arguments)) and np.isnan(log_prob).any():
+    if _inputs.gave_nan(log_prob, arguments):
         raise ValueError(f"{subject} is singular, so there is no density to condition on")
 
 

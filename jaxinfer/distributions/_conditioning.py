@@ -37,7 +37,7 @@ def condition(
     singular = (noise.frozen().weights == 0).any(0)
     floors = jnp.where(singular, factor.noise_floor(Factor(joint.basis[:size], joint.weights).variances()), 0)
     rows, coefficients, pivots = factor.orthogonalize(joint, jnp.where(observed[:, 0], floors, jnp.inf))
-    variances = jnp.where(observed[:, 0], pivots * jnp.where(pivots > floors, 1, jnp.nan), 1)[:, None]
+    variances = jnp.where(observed, jnp.where(pivots > floors, pivots, jnp.nan)[:, None], 1)
     index = small.index_like(size, matrix)
     whitener = jnp.where(index[:, None] >= index[None], matmul(rows[:size, states:], noise_inverse), 0)
     correction = Correction(

@@ -24,7 +24,9 @@ class _Normal(Replaceable):
 
     def interval(self: Any, probability: Any = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends of the central interval of each coordinate that has the given probability."""
-        if not _inputs.is_traced(probability) and not np.all((np.asarray(probability) > 0) & (np.asarray(probability) < 1)):
+        if not _inputs.is_traced(probability) and not np.all(
+            (np.asarray(probability) > 0) & (np.asarray(probability) < 1)
+        ):
             raise ValueError(f"probability must be between 0 and 1, such as 0.95, but got {probability}")
         (g,), _ = accept({"": self})
         half = -jax.scipy.special.ndtri(jnp.asarray((1 - probability) / 2, g.mean.dtype)) * g.stddev
@@ -113,7 +115,7 @@ def check_broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
 def accept(normals: dict[str, Any], data: tuple[str, ...] = (), **others: Any) -> tuple[list[Normal], dict[str, Any]]:
     """Bring named Gaussians and `others` to one dtype, and check the Gaussians."""
     prefixes = {name: f"{name}." if name else "" for name in normals}
-    fields = {}
+    fields: dict[str, Any] = {}
     for name, g in normals.items():
         if not isinstance(g, Normal):
             raise ValueError(f"{name} must be a Gaussian or a DiagonalGaussian, but got {type(g).__name__}")

@@ -120,7 +120,7 @@ def discretize(drift: Any, diffusion: Any, dt: Any) -> tuple[Array, Array]:
 
     Args:
         drift: `(K, K)`.
-        diffusion: `(K, K)`, the covariance of `dW` per unit time, which may be singular. For noise `L dB` it is `L @ L.T`.
+        diffusion: `(K, K)`, the covariance of `dW` per unit time; for noise `L dB`, `L @ L.T`. May be singular.
         dt: Non-negative steps of any shape, such as `np.diff(times)`.
 
     Returns:
@@ -128,8 +128,9 @@ def discretize(drift: Any, diffusion: Any, dt: Any) -> tuple[Array, Array]:
 
     Example:
         >>> matrix, cov = discretize([[0.0, 1.0], [0.0, 0.0]], [[0.0, 0.0], [0.0, 3.0]], 2.0)
-        >>> print(matrix[0].round(3), cov[0].round(3))
-        [1. 2.] [8. 6.]
+        >>> print(np.array([matrix[0], cov[0]]).round(3))
+        [[1. 2.]
+         [8. 6.]]
     """
     drift, diffusion, dt = _inputs.as_floats({"drift": drift, "diffusion": diffusion, "dt": dt}).values()
     if drift.ndim != 2 or drift.shape[0] != drift.shape[1]:

@@ -58,13 +58,22 @@ def _values(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:
     return lax.platform_dependent(model, masks, cpu=functools.partial(_run_on_cpu, job), default=elsewhere)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
 def infer(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:
     """The outputs of `job`, each `(B, T or 1, rows, columns)`."""
+    # Differentiating a `lax.scan` strips the rule from a bare `custom_jvp` inside it, and a second derivative would
+    # then reach the fast passes. A checkpoint that saves everything changes nothing else, and protects the rule.
+    protected = jax.checkpoint(
+        functools.partial(_infer, job, method), prevent_cse=False, policy=jax.checkpoint_policies.everything_saveable
+    )
+    return protected(model, masks)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
+def _infer(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:
     return batching.absorb_vmap(functools.partial(_values, job, method))(model, masks)
 
 
-@infer.defjvp
+@_infer.defjvp
 def _infer_jvp(
     job: Job, method: Method, primals: tuple[Model, Masks], tangents: tuple[Model, Masks]
 ) -> tuple[Outputs, Outputs]:

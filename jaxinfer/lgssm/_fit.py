@@ -93,7 +93,10 @@ def fit(
     _inputs.check_key(key)
     check_method(method)
     plan = schedule("lgssm.fit", max_iters, tol, progress)
-    num_states, num_restarts = _inputs.as_count("num_states", num_states), _inputs.as_count("num_restarts", num_restarts)
+    num_states, num_restarts = (
+        _inputs.as_count("num_states", num_states),
+        _inputs.as_count("num_restarts", num_restarts),
+    )
     arrays = _inputs.as_floats({"y": _inputs.as_array("y", y), "inputs": inputs}, ("y", "inputs"))
     y, inputs = arrays["y"], arrays["inputs"]
     size = _inputs.as_sequences("y", y)[0].shape[-1]

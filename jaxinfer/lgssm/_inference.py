@@ -4,13 +4,12 @@ from typing import Any, NamedTuple, get_args
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array
 
 from jaxinfer import _inputs
 from jaxinfer._numerics.compile import compiled
-from jaxinfer.distributions import Gaussian, _algebra
 from jaxinfer._numerics.loops import Outputs
+from jaxinfer.distributions import Gaussian, _algebra
 from jaxinfer.lgssm import _jobs, _model
 from jaxinfer.lgssm._engine import Job, Method, infer
 from jaxinfer.lgssm._params import Data, Params, accept
@@ -64,7 +63,7 @@ def check_method(method: Method) -> None:
 
 def check_density(log_likelihood: Array, arguments: Any) -> None:
     """Explain a NaN that checked arguments gave."""
-    if not _inputs.is_traced((log_likelihood, arguments)) and np.isnan(log_likelihood).any():
+    if _inputs.gave_nan(log_likelihood, arguments):
         raise ValueError(
             "a one-step prediction of y has no density: its covariance, emission_matrix @ P @ emission_matrix.T + "
             "emission_cov, is singular or has overflowed. Add noise to emission_cov, drop redundant features, or "

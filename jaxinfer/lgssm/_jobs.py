@@ -1,4 +1,4 @@
-"""What the passes are run for. Each job turns one batch in the lanes layout into named `(T or 1, rows, columns)` arrays."""
+"""What the passes are run for. Each job turns a batch into named `(T or 1, rows, columns, lanes)` arrays."""
 
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -43,13 +43,17 @@ class Problem(NamedTuple):
 
     def smooth(self, each: Sequence[str], summed: Sequence[str] = ()) -> tuple[Any, Outputs]:
         """The states of the smoother at the first step; and the named outputs, with the log-likelihood."""
-        first, outputs = self.runner.smooth(Request(frozenset([*each, *summed]), frozenset(summed)), self.start, self.steps)
+        first, outputs = self.runner.smooth(
+            Request(frozenset([*each, *summed]), frozenset(summed)), self.start, self.steps
+        )
         outputs["log_likelihood"] = total(outputs.pop("step_log_probs"))
         return first, outputs
 
     def noise_terms(self, parts: tuple[str, ...], varying: dict[str, bool]) -> tuple[Any, Outputs]:
-        """`smooth` for the means, each side's `score`, and its `parts`, which are summed unless the side is `varying`."""
-        summed, each = ([f"{side}_{part}" for side in SIDES if varying[side] == v for part in parts] for v in (False, True))
+        """`smooth` for the means, each side's `score`, and its `parts`, summed unless the side is `varying`."""
+        summed, each = (
+            [f"{side}_{part}" for side in SIDES if varying[side] == v for part in parts] for v in (False, True)
+        )
         first, outputs = self.smooth(["means", "noise_scores", *each], summed)
         scores, size = outputs.pop("noise_scores"), self.steps.y.shape[1]
         return first, outputs | {"emission_score": scores[:, :size], "transition_score": scores[:, size:]}
@@ -148,7 +152,10 @@ def gradient(problem: Problem) -> Outputs:
 def moments(problem: Problem) -> Outputs:
     """The posterior moments that EM needs. Those of each side are the fields of `_em.Moments`."""
     steps = problem.steps
-    sides = {"transition": (steps.transition_noise, _passes.moves(steps)), "emission": (steps.emission_noise, _passes.emits(steps))}
+    sides = {
+        "transition": (steps.transition_noise, _passes.moves(steps)),
+        "emission": (steps.emission_noise, _passes.emits(steps)),
+    }
     varying = {side: len(noise.basis) > 1 for side, (noise, _) in sides.items()}
     (first, _), outputs = problem.noise_terms(("information", "cross", "state_covs"), varying)
     prior = problem.start[0]

@@ -58,7 +58,9 @@ def _absorb(summary: Summary, step: Step) -> Summary:
     floors = factor.noise_floor(stacked.variances()[:states])
     _, coefficients, pivots = factor.orthogonalize(stacked, floors)
     evidence = transpose(coefficients * jnp.sqrt(jnp.where(pivots <= floors, 0, pivots))[None])
-    return Summary(factor.compress(_conditioning.propagate(cov, step.transition_matrix, step.transition_noise))[0], mean, evidence)
+    return Summary(
+        factor.compress(_conditioning.propagate(cov, step.transition_matrix, step.transition_noise))[0], mean, evidence
+    )
 
 
 def _combine(earlier: Summary, later: Summary) -> Summary:
@@ -92,7 +94,10 @@ def _split(tree: Any) -> Any:
 
 
 def _join(outputs: Outputs, length: int) -> Outputs:
-    return {name: jnp.moveaxis(x, AXIS, 0).reshape(-1, *x.shape[1:AXIS], x.shape[-1])[:length] for name, x in outputs.items()}
+    return {
+        name: jnp.moveaxis(x, AXIS, 0).reshape(-1, *x.shape[1:AXIS], x.shape[-1])[:length]
+        for name, x in outputs.items()
+    }
 
 
 def _shift(tree: Any, first: Any, reverse: bool = False) -> Any:
@@ -145,7 +150,9 @@ class Parallel:
         """
         length, steps = len(steps.y), _split(steps)
         start = jax.tree.map(lambda x: jnp.expand_dims(x, AXIS), start)
-        sweep = jax.jit(lambda starts: loops.run_every_step(_passes.forward(wanted), starts, _passes.forward_inputs(steps)))
+        sweep = jax.jit(
+            lambda starts: loops.run_every_step(_passes.forward(wanted), starts, _passes.forward_inputs(steps))
+        )
 
         def again(state: tuple[Array, Array, Any, Outputs]) -> tuple[Array, Array, Any, Outputs]:
             count, _, starts, _ = state
@@ -176,9 +183,11 @@ class Parallel:
         sweep = jax.jit(lambda ends: loops.run_every_step(recursion, ends, inputs))
         has_covs = zero[0] is not None and zero[0].score_noise is not None
         eye = small.identity(states, record["basis"][0]) + jnp.zeros_like(record["basis"][0])
-        carried, _ = lax.scan(lambda product, w: (matmul(product, transpose(w[size:, :states])), None), eye, record["w"])
+        carried, _ = lax.scan(
+            lambda product, w: (matmul(product, transpose(w[size:, :states])), None), eye, record["w"]
+        )
 
-        def combine(later: tuple[Array, Any, Array], earlier: tuple[Array, Any, Array]) -> tuple[Array, Any, Array]:
+        def combine(later: tuple[Any, ...], earlier: tuple[Any, ...]) -> tuple[Any, ...]:
             carry = earlier[0]
             slow = jax.tree.map(lambda x, y: matmul(matmul(carry, x), transpose(carry)) + y, later[1], earlier[1])
             return matmul(carry, later[0]), slow, matmul(carry, later[2]) + earlier[2]

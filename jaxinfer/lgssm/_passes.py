@@ -147,7 +147,9 @@ def _informations_agree(a: Information | None, b: Information | None, tolerance:
     return same
 
 
-def backward(wanted: frozenset[str], record: Outputs, steps: Step) -> tuple[Recursion, tuple[Any, Array], tuple[Any, Any]]:
+def backward(
+    wanted: frozenset[str], record: Outputs, steps: Step
+) -> tuple[Recursion, tuple[Any, Array], tuple[Any, Any]]:
     """The smoother, with its last states and its inputs. The states are an `Information` or `None`, and the score `r`.
 
     With `M` the information on all of a step's sources, the noise terms are, in the coordinates of the sources:
@@ -168,10 +170,14 @@ def backward(wanted: frozenset[str], record: Outputs, steps: Step) -> tuple[Recu
 
         def block(rows: slice, columns: slice) -> Array:
             """Of `M = W.T diag(1 / Var(e), N') W`."""
-            weighted = [now["precisions"] * source_map[:size, columns], matmul(later.information, source_map[size:, columns])]
+            weighted = [
+                now["precisions"] * source_map[:size, columns],
+                matmul(later.information, source_map[size:, columns]),
+            ]
             return matmul(transpose(source_map[:, rows]), small.concatenate(weighted, 0))
 
-        with_state, outputs = block(slice(None), z), {}
+        outputs: Outputs = {}
+        with_state = block(slice(None), z)
         information, with_noise = with_state[z], with_state[states:]
         if has_noise_terms:
             cross = matmul(with_noise, transpose(spread))

@@ -57,7 +57,9 @@ def sample(
     batch = None if num_sequences is None else _inputs.as_count("num_sequences", num_sequences)
     params, arrays = _params.convert(params, ("inputs",), inputs=inputs)
     _params.check_params(params, num_steps)
-    return _sample(key, params, _params.check_inputs(params, arrays["inputs"], batch, num_steps, None), num_steps, batch)
+    return _sample(
+        key, params, _params.check_inputs(params, arrays["inputs"], batch, num_steps, None), num_steps, batch
+    )
 
 
 @compiled("length", "batch")
@@ -78,7 +80,7 @@ def sample_posterior(
 ) -> Array:
     """One joint draw of all states given `y`: `(T, K)`, or `(B, T, K)` with zeros past each length.
 
-    For more draws, `jax.vmap` over keys; they share the covariance recursion. The other arguments are those of `filter`.
+    For more draws, `jax.vmap` over keys; they share the covariances. The other arguments are those of `filter`.
     """
     _inputs.check_key(key)
     check_method(method)

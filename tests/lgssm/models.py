@@ -71,10 +71,15 @@ def _hard():
             emission_matrix=eye[:SIZE],
             emission_cov=np.diag([0.0, 1.0]),
         ),
-        "singular_transition": base.replace(transition_matrix=np.outer(force, force) / 2, transition_cov=np.diag([0, 0, 1.0])),
+        "singular_transition": base.replace(
+            transition_matrix=np.outer(force, force) / 2, transition_cov=np.diag([0, 0, 1.0])
+        ),
     }
     problems = {name: (p, simulate(rng, p, missing=0.2 * (name != "complete"))) for name, p in models.items()}
-    problems["late_start"] = models["vague_trend"], np.where(np.arange(LENGTH)[:, None] < 18, np.nan, problems["vague_trend"][1])
+    problems["late_start"] = (
+        models["vague_trend"],
+        np.where(np.arange(LENGTH)[:, None] < 18, np.nan, problems["vague_trend"][1]),
+    )
     return cast(problems, np.float32)
 
 

@@ -5,7 +5,6 @@ import os
 import platform
 import re
 import sys
-import warnings
 
 import jax
 
@@ -22,7 +21,6 @@ def main() -> None:
     parser.add_argument("--seed", type=int, default=0, help="of the models and the data")
     parser.add_argument("--peers", default="", help="time only the peers whose name matches this expression")
     args = parser.parse_args()
-    warnings.filterwarnings("ignore", module="statsmodels|dynamax")
     jobs = [job for suite in SUITES for job in suite.jobs(args.seed, args.peers) if re.search(args.pattern, job.name)]
     if not jobs:
         parser.error(f"no job matches {args.pattern!r}")

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
-import numpy as np
 
 # Outputs agree when the largest difference is this share of the largest entry, which float32 peers can meet.
 TOLERANCE = 2e-3
@@ -41,8 +40,7 @@ def _timed(contender: Contender) -> tuple[float, Any]:
 def disagreement(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
     """How a peer's outputs differ from ours, if they do."""
     for name, value in theirs.items():
-        expected = np.asarray(ours[name])
-        error = np.abs(np.asarray(value) - expected).max() / np.abs(expected).max()
+        error = float(abs(ours[name] - value).max() / abs(ours[name]).max())
         if not error <= TOLERANCE:
             return f"{name} differs by {error:.1e}"
     return None

@@ -2,6 +2,7 @@
 
 import importlib.util
 import re
+import warnings
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
@@ -139,6 +140,7 @@ def statsmodels(task: str, problem: Problem) -> Variants:
     # Its gradient is one filter per parameter, and it has no EM for a general model.
     if task not in ("filter", "smoother", "likelihood") or jax.default_backend() != "cpu":
         return
+    warnings.filterwarnings("ignore", "The univariate filtering approach")
     unused = kalman_filter.MEMORY_NO_FORECAST | kalman_filter.MEMORY_NO_STD_FORECAST | kalman_filter.MEMORY_NO_GAIN
     unused |= kalman_filter.MEMORY_NO_SMOOTHING | kalman_filter.MEMORY_NO_PREDICTED
     wanted = kalman_smoother.SMOOTHER_STATE | kalman_smoother.SMOOTHER_STATE_COV
@@ -179,9 +181,9 @@ def statsmodels(task: str, problem: Problem) -> Variants:
 def simdkalman(task: str, problem: Problem) -> Variants:
     import simdkalman
 
-    # It loops over time in Python, and drops a whole row when one entry is missing.
-    whole_rows = problem.y.shape[-1] == 1 or not problem.has_gaps
-    if task not in ("filter", "smoother") or problem.y.ndim == 2 or not whole_rows or jax.default_backend() != "cpu":
+    # It loops over time in Python, takes one transition matrix, and drops a whole row when one entry is missing.
+    suits = problem.y.ndim == 3 and not problem.own and (problem.y.shape[-1] == 1 or not problem.has_gaps)
+    if task not in ("filter", "smoother") or not suits or jax.default_backend() != "cpu":
         return
     p, smooth = problem.params, task == "smoother"
     model = simdkalman.KalmanFilter(*(getattr(p, name) for name in FIELDS))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer._numerics.loops import zeros
+from jaxinfer._numerics.loops import Outputs
 
 
 def batch_size(tree: Any) -> int:
@@ -37,8 +37,16 @@ def absorb_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     return wrapped
 
 
-def map_blocks(function: Callable[..., Any], args: tuple[Any, ...], limit: int) -> Any:
-    """Apply `function` to blocks of at most `limit` problems, so that its working set stays in the cache."""
+def spread(outputs: Outputs, size: int) -> Outputs:
+    """Give shared outputs the whole batch axis."""
+    return {name: jnp.broadcast_to(x, (size, *x.shape[1:])) for name, x in outputs.items()}
+
+
+def map_blocks(function: Callable[..., Outputs], args: tuple[Any, ...], limit: int) -> Outputs:
+    """Apply `function` to blocks of at most `limit` problems, so that its working set stays in the cache.
+
+    An output that is shared within a block of several problems must be the same in all blocks, and stays shared.
+    """
     total = batch_size(args)
     if total <= limit:
         return function(*args)
@@ -49,10 +57,11 @@ def map_blocks(function: Callable[..., Any], args: tuple[Any, ...], limit: int) 
     def block(start: Array | int) -> tuple[Any, ...]:
         return jax.tree.map(lambda x: x if len(x) == 1 else lax.dynamic_slice_in_dim(x, start, size), args)
 
-    def fill(i: Array, outputs: Any) -> Any:
+    def fill(i: Array, outputs: Outputs) -> Outputs:
         # The last block is clamped to the end and overlaps its neighbour, so nothing is padded.
         results = function(*block(i * size))
-        return jax.tree.map(lambda x, part: lax.dynamic_update_slice_in_dim(x, part, i * size, 0), outputs, results)
+        return {name: lax.dynamic_update_slice_in_dim(x, results[name], i * size, 0) for name, x in outputs.items()}
 
-    shapes = jax.tree.map(lambda x: x.update(shape=(total, *x.shape[1:])), function.eval_shape(*block(0)))
-    return lax.fori_loop(0, count, fill, zeros(shapes))
+    shapes = function.eval_shape(*block(0))
+    outputs = {name: jnp.zeros((total if len(x) == size else 1, *x.shape[1:]), x.dtype) for name, x in shapes.items()}
+    return lax.fori_loop(0, count, fill, outputs)

@@ -28,18 +28,23 @@ BLOCK, FEWEST_LANES = 128, 8
 PARALLEL_STEPS, PARALLEL_BATCH = 256, 1024
 
 
-def _run(job: Job, runner: _jobs.Runner, model: Model, masks: Masks, differentiable: bool = False) -> Outputs:
-    size = batching.batch_size((model, masks))
+def _run_in_lanes(job: Job, runner: _jobs.Runner, model: Model, masks: Masks, differentiable: bool = False) -> Outputs:
+    """The outputs, of which those that all sequences share have a batch axis of length one."""
     model, masks = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), (model, masks))
-    outputs = job(_jobs.prepare(model, masks, runner, differentiable))
-    return {name: jnp.broadcast_to(jnp.moveaxis(x, -1, 0), (size, *x.shape[:-1])) for name, x in outputs.items()}
+    return {name: jnp.moveaxis(x, -1, 0) for name, x in job(_jobs.prepare(model, masks, runner, differentiable)).items()}
+
+
+def _run(job: Job, runner: _jobs.Runner, model: Model, masks: Masks, differentiable: bool = False) -> Outputs:
+    return batching.spread(_run_in_lanes(job, runner, model, masks, differentiable), batching.batch_size((model, masks)))
 
 
 def _run_on_cpu(job: Job, model: Model, masks: Masks) -> Outputs:
-    block = 1 if batching.batch_size((model, masks)) < FEWEST_LANES else BLOCK
+    size = batching.batch_size((model, masks))
+    block = 1 if size < FEWEST_LANES else BLOCK
 
     def run(masks: Masks) -> Outputs:
-        return batching.map_blocks(functools.partial(_run, job, OnCpu()), (model, masks), block)
+        outputs = batching.map_blocks(functools.partial(_run_in_lanes, job, OnCpu()), (model, masks), block)
+        return batching.spread(outputs, size)
 
     if block == 1 or batching.batch_size(masks) == 1 or batching.batch_size(model.covariance_inputs()) > 1:
         return run(masks)

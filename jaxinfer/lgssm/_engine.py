@@ -58,7 +58,8 @@ def _values(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:
     size, length = batching.batch_size((model, masks)), model.y.shape[1]
     if method == "parallel" and length > CHUNK:
         return _run(job, Parallel(), model, masks)
-    parallel = method == "auto" and length >= PARALLEL_STEPS and size <= PARALLEL_BATCH
+    # Every platform's branch is traced, so a process without an accelerator is spared the costly one.
+    parallel = method == "auto" and length >= PARALLEL_STEPS and size <= PARALLEL_BATCH and jax.default_backend() != "cpu"
     elsewhere = functools.partial(_run, job, Parallel() if parallel else Sequential())
     return lax.platform_dependent(model, masks, cpu=functools.partial(_run_on_cpu, job), default=elsewhere)
 

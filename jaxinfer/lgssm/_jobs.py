@@ -1,5 +1,6 @@
 """What the passes are run for. Each job turns a batch into named `(T or 1, rows, columns, lanes)` arrays."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -59,15 +60,25 @@ class Problem(NamedTuple):
         return first, outputs | {"emission_score": scores[:, :size], "transition_score": scores[:, size:]}
 
 
+def _factorize(covs: list[Array], full: bool) -> list[tuple[Factor, Array]]:
+    """Factor `(T or 1, n, n, lanes)` covariances; as one padded stack if they are alike, which compiles faster."""
+    factorize = functools.partial(_each_step, functools.partial(factor.factorize, full=full))
+    size = max(cov.shape[1] for cov in covs)
+    if any((len(cov), cov.shape[-1]) != (1, covs[0].shape[-1]) for cov in covs):
+        return [factorize(cov) for cov in covs]
+    stack = factorize(jnp.concatenate([jnp.pad(cov, [(0, 0), *[(0, size - cov.shape[1])] * 2, (0, 0)]) for cov in covs]))
+
+    def part(i: int, n: int) -> tuple[Factor, Array]:
+        return jax.tree.map(lambda x: x[i : i + 1, :n, :n] if x.ndim == 4 else x[i : i + 1, :n], stack)
+
+    return [part(i, cov.shape[1]) for i, cov in enumerate(covs)]
+
+
 def prepare(model: Model, masks: Masks, runner: Runner, differentiable: bool) -> Problem:
     """Factor the covariances, and give the first state the lanes that later ones will have."""
 
-    def factorize(cov: Array) -> tuple[Factor, Array]:
-        return _each_step(lambda x: factor.factorize(x, full=differentiable), cov)
-
-    initial, initial_inverse = factorize(model.initial_cov)
-    transition_noise, transition_inverse = factorize(model.transition_cov)
-    emission_noise, emission_inverse = factorize(model.emission_cov)
+    factors = _factorize([model.initial_cov, model.transition_cov, model.emission_cov], differentiable)
+    (initial, initial_inverse), (transition_noise, transition_inverse), (emission_noise, emission_inverse) = factors
     steps = Step(
         transition_matrix=model.transition_matrix,
         transition_offset=model.transition_offset,

@@ -121,35 +121,43 @@ def check_key(key: Any) -> None:
         raise ValueError(f"key must be one random key, such as jax.random.key(0), but got {got}")
 
 
-def as_sequences(name: str, x: Any, features: int | None = None) -> tuple[Any, bool]:
-    """`(T,)`, `(T, D)` or `(B, T, D)` as `(B, T, D)`, and whether it was a batch."""
-    x = as_array(name, x)
-    shape, size = x.shape, "D" if features is None else features
-    x = x[:, None] if x.ndim == 1 else x
-    if x.ndim not in (2, 3) or (features is not None and x.shape[-1] != features):
+def as_batch(x: Any) -> Any:
+    """Sequences `(T,)`, `(T, D)` or `(B, T, D)` as `(B, T, D)`. It copies an eager JAX array, so call it compiled."""
+    return x.reshape(_batch_shape(x.shape))
+
+
+def _batch_shape(shape: tuple[int, ...]) -> tuple[int, ...]:
+    return (1, *shape, 1) if len(shape) == 1 else (1, *shape) if len(shape) == 2 else shape
+
+
+def sequence_shape(name: str, x: Any, features: int | None = None) -> tuple[int, ...]:
+    """The `(B, T, D)` of sequences, checked."""
+    shape, size = as_array(name, x).shape, "D" if features is None else features
+    if len(shape) not in (1, 2, 3) or features not in (None, _batch_shape(shape)[-1]):
         hint = ""
         if len(shape) == 2 and features == 1:
             hint = "; a batch of scalar series is (B, T, 1)"
         elif len(shape) == 2 and shape[0] == features:
             hint = "; time is the first axis, so transpose it"
         raise ValueError(f"{name} must have shape (T, {size}) or (B, T, {size}), but got {shape}{hint}")
-    if x.size == 0:
+    if 0 in shape:
         raise ValueError(f"{name} must not be empty, but got shape {shape}")
-    return (x, True) if x.ndim == 3 else (x[None], False)
+    return _batch_shape(shape)
 
 
-def as_lengths(lengths: Any, y: Any, batched: bool) -> Any:
+def as_lengths(lengths: Any, y: Any) -> Any:
     """The `(B,)` lengths of the sequences `y`, or `None`."""
     if lengths is None:
         return None
     lengths = as_array("lengths", lengths)
     if not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise ValueError(f"lengths must be integers, but got dtype {lengths.dtype}")
-    check_shape("lengths", lengths, (len(y),) if batched else (), hint=", for one length per sequence")
+    length = _batch_shape(y.shape)[1]
+    check_shape("lengths", lengths, y.shape[:-2], hint=", for one length per sequence")
     if not is_traced(lengths):
         lengths = np.asarray(lengths)
-        if (bad := (lengths < 0) | (lengths > y.shape[1])).any():
-            raise ValueError(f"lengths must be from 0 to the {y.shape[1]} steps of y, but got {lengths[bad][0]}")
+        if (bad := (lengths < 0) | (lengths > length)).any():
+            raise ValueError(f"lengths must be from 0 to the {length} steps of y, but got {lengths[bad][0]}")
     return lengths.astype(np.int32).reshape(-1)
 
 
@@ -159,14 +167,14 @@ def check_not_infinite(name: str, x: Any) -> None:
 
 
 def check_sequence_values(name: str, x: Any, lengths: Any, *, missing: bool) -> None:
-    """Refuse infinities in `(B, T, D)` sequences, and NaN unless it means `missing`. Padding is not looked at."""
+    """Refuse infinities in sequences, and NaN unless it means `missing`. Padding is not looked at."""
     if is_traced((x, lengths)):
         return
     if isinstance(x, jax.Array):
         with jax.ensure_compile_time_eval():  # one reduction where the data are, and no copy to the host
             if not _has_bad_values(x, missing):
                 return
-    x = np.asarray(x)
+    x = as_batch(np.asarray(x))
     bad = np.isinf(x) if missing else ~np.isfinite(x)
     if lengths is not None:
         bad = bad & (np.arange(x.shape[1]) < lengths[:, None])[:, :, None]

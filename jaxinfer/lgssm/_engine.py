@@ -31,11 +31,15 @@ PARALLEL_STEPS, PARALLEL_BATCH = 256, 1024
 def _run_in_lanes(job: Job, runner: _jobs.Runner, model: Model, masks: Masks, differentiable: bool = False) -> Outputs:
     """The outputs, of which those that all sequences share have a batch axis of length one."""
     model, masks = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), (model, masks))
-    return {name: jnp.moveaxis(x, -1, 0) for name, x in job(_jobs.prepare(model, masks, runner, differentiable)).items()}
+    return {
+        name: jnp.moveaxis(x, -1, 0) for name, x in job(_jobs.prepare(model, masks, runner, differentiable)).items()
+    }
 
 
 def _run(job: Job, runner: _jobs.Runner, model: Model, masks: Masks, differentiable: bool = False) -> Outputs:
-    return batching.spread(_run_in_lanes(job, runner, model, masks, differentiable), batching.batch_size((model, masks)))
+    return batching.spread(
+        _run_in_lanes(job, runner, model, masks, differentiable), batching.batch_size((model, masks))
+    )
 
 
 def _run_on_cpu(job: Job, model: Model, masks: Masks) -> Outputs:
@@ -59,7 +63,9 @@ def _values(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:
     if method == "parallel" and length > CHUNK:
         return _run(job, Parallel(), model, masks)
     # Every platform's branch is traced, so a process without an accelerator is spared the costly one.
-    parallel = method == "auto" and length >= PARALLEL_STEPS and size <= PARALLEL_BATCH and jax.default_backend() != "cpu"
+    parallel = (
+        method == "auto" and length >= PARALLEL_STEPS and size <= PARALLEL_BATCH and jax.default_backend() != "cpu"
+    )
     elsewhere = functools.partial(_run, job, Parallel() if parallel else Sequential())
     return lax.platform_dependent(model, masks, cpu=functools.partial(_run_on_cpu, job), default=elsewhere)
 

@@ -56,7 +56,7 @@ def fit_em(
     """
     check_method(method)
     plan = schedule("lgssm.fit_em", max_iters, tol, progress)
-    params, data, _ = accept(params, y, inputs, lengths)
+    params, data = accept(params, y, inputs, lengths)
     fixed = frozen_fields(params, frozen)
     free = {name: value for name, value, _ in declared(params) if name not in fixed}
     if varying := [name for name, value in free.items() if varies(name, value)]:
@@ -99,9 +99,9 @@ def fit(
     )
     arrays = _inputs.as_floats({"y": _inputs.as_array("y", y), "inputs": inputs}, ("y", "inputs"))
     y, inputs = arrays["y"], arrays["inputs"]
-    size = _inputs.as_sequences("y", y)[0].shape[-1]
-    driven = None if inputs is None else _inputs.as_sequences("inputs", inputs)[0].shape[-1]
-    blank, data, _ = accept(_blank(num_states, size, driven, y.dtype), y, inputs, lengths)
+    size = _inputs.sequence_shape("y", y)[-1]
+    driven = None if inputs is None else _inputs.sequence_shape("inputs", inputs)[-1]
+    blank, data = accept(_blank(num_states, size, driven, y.dtype), y, inputs, lengths)
     count = _count_observations(data)
     if not _inputs.is_traced(count) and count < 2:
         raise ValueError(f"y must have observations at two steps or more, but has them at {count}")

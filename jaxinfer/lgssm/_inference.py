@@ -42,19 +42,15 @@ class Forecast(NamedTuple):
     observations: Gaussian  # mean (num_steps, D)
 
 
-def unbatch(tree: Any, batched: bool) -> Any:
-    return tree if batched else jax.tree.map(lambda x: x[0], tree)
-
-
-@compiled("job", "method", "batched")
-def _outputs(job: Job, method: Method, params: Params, data: Data, batched: bool) -> Outputs:
+@compiled("job", "method")
+def _outputs(job: Job, method: Method, params: Params, data: Data) -> Outputs:
     model, masks = _model.build(params, data)
     outputs = infer(job, method, model, masks)
     if "residuals" in outputs:
         outputs["residuals"] = jnp.where(masks.observed, outputs["residuals"], jnp.nan)
     unit_axes = {"log_likelihood": (1, 2, 3), "step_log_probs": (2, 3)}
     outputs = {name: x if name.endswith("covs") else x.squeeze(unit_axes.get(name, 3)) for name, x in outputs.items()}
-    return unbatch(outputs, batched)
+    return data.unbatch(outputs)
 
 
 def check_method(method: Method) -> None:
@@ -73,8 +69,8 @@ def check_density(log_likelihood: Array, arguments: Any) -> None:
 
 def _apply(job: Job, params: Params, y: Any, inputs: Any, lengths: Any, method: Method) -> Outputs:
     check_method(method)
-    params, data, batched = accept(params, y, inputs, lengths)
-    outputs = _outputs(job, method, params, data, batched)
+    params, data = accept(params, y, inputs, lengths)
+    outputs = _outputs(job, method, params, data)
     check_density(outputs["log_likelihood"], (params, data))
     return outputs
 
@@ -150,14 +146,14 @@ def forecast(
     """
     check_method(method)
     num_steps = _inputs.as_count("num_steps", num_steps)
-    params, data, batched = accept(params, y, inputs, lengths, ahead=num_steps)
-    result, likelihood = _forecast(params, data, num_steps, method, batched)
+    params, data = accept(params, y, inputs, lengths, ahead=num_steps)
+    result, likelihood = _forecast(params, data, num_steps, method)
     check_density(likelihood, (params, data))
     return result
 
 
-@compiled("num_steps", "method", "batched")
-def _forecast(params: Params, data: Data, num_steps: int, method: Method, batched: bool) -> tuple[Forecast, Array]:
+@compiled("num_steps", "method")
+def _forecast(params: Params, data: Data, num_steps: int, method: Method) -> tuple[Forecast, Array]:
     batch, length, _ = data.y.shape
     ends = jnp.full(batch, length) if data.lengths is None else data.lengths
     y = jnp.pad(data.y, [(0, 0), (0, num_steps), (0, 0)])
@@ -174,4 +170,4 @@ def _forecast(params: Params, data: Data, num_steps: int, method: Method, batche
     matrix, cov, offset = jax.tree.map(future, _model.side(params, "emission", data.inputs, used))
     states = Gaussian(future(outputs["means"])[..., 0], future(outputs["covs"]))
     noise = Gaussian(jnp.zeros_like(cov[..., 0]) if offset is None else offset[..., 0], cov)
-    return unbatch(Forecast(states, _algebra.push(states, matrix, noise)), batched), outputs["log_likelihood"]
+    return data.unbatch(Forecast(states, _algebra.push(states, matrix, noise))), outputs["log_likelihood"]

@@ -66,7 +66,9 @@ def _factorize(covs: list[Array], full: bool) -> list[tuple[Factor, Array]]:
     size = max(cov.shape[1] for cov in covs)
     if any((len(cov), cov.shape[-1]) != (1, covs[0].shape[-1]) for cov in covs):
         return [factorize(cov) for cov in covs]
-    stack = factorize(jnp.concatenate([jnp.pad(cov, [(0, 0), *[(0, size - cov.shape[1])] * 2, (0, 0)]) for cov in covs]))
+    stack = factorize(
+        jnp.concatenate([jnp.pad(cov, [(0, 0), *[(0, size - cov.shape[1])] * 2, (0, 0)]) for cov in covs])
+    )
 
     def part(i: int, n: int) -> tuple[Factor, Array]:
         return jax.tree.map(lambda x: x[i : i + 1, :n, :n] if x.ndim == 4 else x[i : i + 1, :n], stack)

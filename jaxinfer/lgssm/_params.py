@@ -2,6 +2,7 @@
 
 from typing import Any, NamedTuple
 
+import jax
 import numpy as np
 from jax import Array
 
@@ -43,11 +44,20 @@ class Params(Replaceable):
 
 
 class Data(NamedTuple):
-    """Checked data, always as a batch."""
+    """Checked data."""
 
-    y: Array  # (B, T, D)
+    sequences: Array  # as the user gave them
     inputs: Array | None  # (B or 1, T, U)
     lengths: Array | None  # (B,)
+
+    @property
+    def y(self) -> Array:
+        """`(B, T, D)`."""
+        return _inputs.as_batch(self.sequences)
+
+    def unbatch(self, results: Any) -> Any:
+        """Drop the batch axis of results if the data had none."""
+        return results if self.sequences.ndim == 3 else jax.tree.map(lambda x: x[0], results)
 
 
 def varies(name: str, value: Any) -> bool:
@@ -119,21 +129,22 @@ def check_inputs(params: Params, inputs: Any, batch: int | None, length: int, le
     return inputs
 
 
-def check_data(params: Params, arrays: dict[str, Any], lengths: Any, ahead: int = 0) -> tuple[Data, bool]:
+def check_data(params: Params, arrays: dict[str, Any], lengths: Any, ahead: int = 0) -> Data:
     """Check converted `y` and `inputs` against the parameters, which with the inputs cover `ahead` more steps."""
-    y, batched = _inputs.as_sequences("y", arrays["y"], params.emission_matrix.shape[-2])
-    lengths = _inputs.as_lengths(lengths, y, batched)
+    y = arrays["y"]
+    batch, length, _ = _inputs.sequence_shape("y", y, params.emission_matrix.shape[-2])
+    lengths = _inputs.as_lengths(lengths, y)
     _inputs.check_sequence_values("y", y, lengths, missing=True)
-    length, ends = y.shape[1] + ahead, None if lengths is None else lengths + ahead
+    length, ends = length + ahead, None if lengths is None else lengths + ahead
     check_params(params, length, ends)
-    inputs = check_inputs(params, arrays["inputs"], len(y) if batched else None, length, ends)
-    return Data(y, inputs, lengths), batched
+    inputs = check_inputs(params, arrays["inputs"], batch if y.ndim == 3 else None, length, ends)
+    return Data(y, inputs, lengths)
 
 
-def accept(params: Params, y: Any, inputs: Any, lengths: Any, ahead: int = 0) -> tuple[Params, Data, bool]:
-    """Convert and check the arguments of a public function. The flag says whether `y` is a batch."""
+def accept(params: Params, y: Any, inputs: Any, lengths: Any, ahead: int = 0) -> tuple[Params, Data]:
+    """Convert and check the arguments of a public function."""
     params, arrays = convert(params, ("y", "inputs"), y=y, inputs=inputs)
-    return params, *check_data(params, arrays, lengths, ahead)
+    return params, check_data(params, arrays, lengths, ahead)
 
 
 def num_params(params: Params) -> int:

@@ -12,7 +12,7 @@ from jaxinfer._numerics.compile import compiled
 from jaxinfer.distributions import Gaussian, _gaussian
 from jaxinfer.lgssm import _jobs, _model, _params
 from jaxinfer.lgssm._engine import Method, infer
-from jaxinfer.lgssm._inference import check_density, check_method, unbatch
+from jaxinfer.lgssm._inference import check_density, check_method
 from jaxinfer.lgssm._params import Data, Params
 
 
@@ -64,15 +64,16 @@ def sample(
 
 @compiled("length", "batch")
 def _sample(key: Array, params: Params, inputs: Array | None, length: int, batch: int | None) -> tuple[Array, Array]:
-    zeros = jnp.zeros((batch or 1, length, params.emission_matrix.shape[-2]), params.initial_mean.dtype)
-    model, _ = _model.build(params, Data(zeros, inputs, None))
+    shape = (length, params.emission_matrix.shape[-2])
+    zeros = Data(jnp.zeros(shape if batch is None else (batch, *shape), params.initial_mean.dtype), inputs, None)
+    model, _ = _model.build(params, zeros)
     first, moves, errors = _perturb(key, model)
     first, steps = jax.tree.map(lambda x: jnp.moveaxis(x, 0, -1), (first, (model.transition_matrix, moves)))
     _, states = loops.scan(lambda x, step: (small.matmul(step[0], x) + step[1], x), first[0], steps)
     states = jnp.moveaxis(states, -1, 0)[..., 0]
     # With zeros for data, model.y is minus the emission's offset.
     y = _gaussian.apply(model.emission_matrix, states) + (errors - model.y)[..., 0]
-    return unbatch((states, y), batch is not None)
+    return zeros.unbatch((states, y))
 
 
 def sample_posterior(
@@ -84,21 +85,21 @@ def sample_posterior(
     """
     _inputs.check_key(key)
     check_method(method)
-    params, data, batched = _params.accept(params, y, inputs, lengths)
-    states, likelihood = _sample_posterior(key, params, data, method, batched)
+    params, data = _params.accept(params, y, inputs, lengths)
+    states, likelihood = _sample_posterior(key, params, data, method)
     check_density(likelihood, (params, data))
     return states
 
 
-@compiled("method", "batched")
-def _sample_posterior(key: Array, params: Params, data: Data, method: Method, batched: bool) -> tuple[Array, Array]:
+@compiled("method")
+def _sample_posterior(key: Array, params: Params, data: Data, method: Method) -> tuple[Array, Array]:
     # The posterior mean of a model whose three noises are shifted by draws from themselves is a posterior draw. Unlike
     # a correction to a simulated path, it involves nothing that grows away from the data.
     model, masks = _model.build(params, data)
     first, moves, errors = _perturb(key, model)
     shifted = model._replace(initial_mean=first, transition_offset=moves, y=model.y - errors)
     outputs = infer(_jobs.smoothed_means, method, shifted, masks)
-    return unbatch(outputs["means"][..., 0], batched), outputs["log_likelihood"]
+    return data.unbatch(outputs["means"][..., 0]), outputs["log_likelihood"]
 
 
 def log_joint(params: Params, states: Any, y: Any, *, inputs: Any = None, lengths: Any = None) -> Array:
@@ -108,21 +109,22 @@ def log_joint(params: Params, states: Any, y: Any, *, inputs: Any = None, length
     covariance has its density on the subspace that holds it, so a path that it cannot produce scores `-inf`.
     """
     params, arrays = _params.convert(params, ("y", "inputs", "states"), y=y, inputs=inputs, states=states)
-    data, batched = _params.check_data(params, arrays, lengths)
-    states, _ = _inputs.as_sequences("states", arrays["states"], len(params.initial_mean))
-    if states.shape[:2] != data.y.shape[:2]:
+    data = _params.check_data(params, arrays, lengths)
+    states = arrays["states"]
+    shape = _inputs.sequence_shape("states", states, len(params.initial_mean))
+    if shape[:2] != _inputs.sequence_shape("y", data.sequences)[:2]:
         raise ValueError(f"states must have the steps of y, {arrays['y'].shape}, but got {arrays['states'].shape}")
     _inputs.check_sequence_values("states", states, data.lengths, missing=False)
-    return _log_joint(params, states, data, batched)
+    return _log_joint(params, states, data)
 
 
-@compiled("batched")
-def _log_joint(params: Params, states: Array, data: Data, batched: bool) -> Array:
+@compiled()
+def _log_joint(params: Params, states: Array, data: Data) -> Array:
     model, masks = _model.build(params, data)
-    length = states.shape[1]
+    length = data.y.shape[1]
     ends = length if data.lengths is None else data.lengths
     active, moving = (_model.steps_before(end, length)[..., 0] for end in (ends, ends - 1))
-    states = jnp.where(active, states, 0)
+    states = jnp.where(active, _inputs.as_batch(states), 0)
 
     def term(target: Array, used: Array, matrix: Array, source: Array, offset: Array | None, cov: Array) -> Array:
         mean = _gaussian.apply(matrix, source) + (0 if offset is None else offset[..., 0])
@@ -140,4 +142,4 @@ def _log_joint(params: Params, states: Array, data: Data, batched: bool) -> Arra
         + term(following, moving, model.transition_matrix, states, model.transition_offset, model.transition_cov)
         + term(model.y[..., 0], masks.observed[..., 0], model.emission_matrix, states, None, model.emission_cov)
     )
-    return unbatch(total, batched)
+    return data.unbatch(total)

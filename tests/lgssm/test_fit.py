@@ -61,6 +61,19 @@ def test_one_step_equals_the_textbook_step(method):
     assert_close(result.params, textbook_step(params, sequences, inputs), 1e-4)
 
 
+def test_a_step_on_a_long_series_equals_the_step_from_statsmodels_moments():
+    params, y = models.ordinary(4, length=20_000, missing=0)
+    params = params.replace(transition_matrix=params.transition_matrix / 2)
+    means, covs, cross_covs, _ = oracles.statsmodels_smooth(params, y)
+    second = covs + means[:, :, None] * means[:, None]
+    across = cross_covs.sum(0) + means[:-1].T @ means[1:]
+    matrix = np.linalg.solve(second[:-1].sum(0), across).T
+    result = lgssm.fit_em(params, y, max_iters=1, tol=0).params
+    assert_close(result.transition_matrix, matrix, 1e-5)
+    assert_close(result.transition_cov, (second[1:].sum(0) - matrix @ across) / (len(y) - 1), 1e-5)
+    assert_close(result.emission_matrix, np.linalg.solve(second.sum(0), means.T @ y).T, 1e-5)
+
+
 def assert_descends(result, start_loss):
     losses = np.concatenate([[start_loss], result.loss_history])
     assert np.isfinite(losses).all()

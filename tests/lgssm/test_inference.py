@@ -141,6 +141,16 @@ def test_long_series_match_statsmodels(name, tolerance):
     np.testing.assert_allclose(filtered.covs[-2, 0, 0], expected.filtered_state_cov[0, 0, -2], rtol=tolerance)
 
 
+def test_a_long_ragged_batch_matches_statsmodels_in_float64(x64):
+    params, y = cast(long_problems()["stretches"], np.float64)
+    lengths = np.array([12_000] * 8 + [7_000])
+    result = lgssm.smooth(params, np.stack([y[:12_000]] * 9), lengths=lengths)
+    for i in (0, 8):
+        *moments, total = item(result, i)
+        moments = [x[: lengths[i] - skip] for x, skip in zip(moments, (0, 0, 1), strict=True)]
+        assert_close((*moments, total), oracles.statsmodels_smooth(params, y[: lengths[i]]), 1e-10)
+
+
 @pytest.mark.parametrize(("own", "missing"), [(False, 0.0), (False, 0.2), (True, 0.2)])
 def test_large_batches_match_single_sequences(own, missing):
     problems = [models.ordinary(seed, missing=missing) for seed in range(150)]

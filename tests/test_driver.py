@@ -60,6 +60,15 @@ def test_a_promised_gain_delays_stopping_until_the_loss_stalls():
     assert fit.converged and fit.num_iters == 50
 
 
+def test_the_default_tolerance_polishes_a_brisk_fit_and_ends_a_crawl():
+    def crawl(params, _):
+        return Update(1 / params[0], (params[0] + 1, params[1]), jnp.zeros(()), jnp.bool_(False))
+
+    assert run((1, 0), tol=None).loss < 1e-8
+    fit = run((1, 0), tol=None, max_iters=2000, step=crawl)
+    assert fit.converged and 900 < fit.num_iters < 1100
+
+
 def test_only_an_eager_fit_warns():
     with pytest.warns(ji.ConvergenceWarning, match="raise max_iters"):
         run((1, 0), max_iters=2)

@@ -22,6 +22,9 @@ CHUNK_SECONDS = 0.1
 BAR_DELAY_SECONDS = 2.0
 # A loss that has not reached a new low for this many steps, or a quarter of all, has converged to its rounding error.
 PATIENCE = 50
+# With `tol=None`, the tolerance starts at the first figure and grows tenfold every so many steps up to the last. A fit
+# that converges briskly is then polished, and one that crawls along a ridge or towards a boundary still ends.
+STRICTEST, STEPS_PER_DECADE, LOOSEST = 1e-9, 500, 1e-5
 
 
 class ConvergenceWarning(UserWarning):
@@ -60,17 +63,17 @@ class Schedule(NamedTuple):
 
     name: str
     max_iters: int
-    tol: float
+    tol: float | None
     progress: bool | None
 
 
 def schedule(name: str, max_iters: Any, tol: Any, progress: Any) -> Schedule:
     """Check the options of the public function `name`."""
-    if not isinstance(tol, numbers.Real) or not 0 <= float(tol) < float("inf"):
-        raise ValueError(f"tol must be a non-negative number, and is static, but got {tol!r}")
+    if tol is not None and not (isinstance(tol, numbers.Real) and 0 <= float(tol) < float("inf")):
+        raise ValueError(f"tol must be a non-negative number or None, and is static, but got {tol!r}")
     if progress not in (None, True, False):
         raise ValueError(f"progress must be True, False or None, but got {progress!r}")
-    return Schedule(name, _inputs.as_count("max_iters", max_iters), float(tol), progress)
+    return Schedule(name, _inputs.as_count("max_iters", max_iters), None if tol is None else float(tol), progress)
 
 
 class _State(NamedTuple):
@@ -96,14 +99,17 @@ def _begin(params: Any, max_iters: int) -> _State:
 
 
 def _take_step(step: Step, state: _State, data: Any, tolerance: Array) -> _State:
-    """One step. A negative tolerance is never met."""
+    """One step. `tolerance` holds the first and the largest one for the total loss; a negative one is never met."""
     fit, candidate = state.fit, state.candidate
     update, count = step(candidate.params, data), fit.num_iters + 1
     improved = update.loss < state.lowest
     lowest_at = jnp.where(improved, count, state.lowest_at)
     change = jnp.abs(update.loss - fit.loss) - jnp.finfo(fit.loss.dtype).eps * jnp.abs(fit.loss)
     stalled = count - lowest_at >= jnp.maximum(PATIENCE, count // 4)
-    converged = (tolerance >= 0) & ((jnp.maximum(change, candidate.gain) <= tolerance) | stalled)
+    allowed = jnp.minimum(
+        tolerance[0] * 10 ** jnp.minimum(count.astype(change.dtype) / STEPS_PER_DECADE, 9), tolerance[1]
+    )
+    converged = (allowed >= 0) & ((jnp.maximum(change, candidate.gain) <= allowed) | stalled)
     history = fit.loss_history.at[jnp.maximum(count - 1, 0)].set(update.loss)
     fit = Fit(candidate.params, update.loss, history, count, converged)
     lowest = jnp.where(improved, update.loss, state.lowest)
@@ -155,7 +161,7 @@ def _run_traced(step: Step, plan: Schedule, states: Sequence[_State], data: Any,
             "exactly max_iters steps, or apply jax.lax.stop_gradient to its arguments"
         )
 
-    run = run_to_tolerance if plan.tol else run_all_steps
+    run = run_all_steps if plan.tol == 0 else run_to_tolerance
     return _best(lax.map(lambda state: run(state, data, tolerance), _stack(states)))[0]
 
 
@@ -187,7 +193,7 @@ def _run_eagerly(step: Step, plan: Schedule, states: Sequence[_State], data: Any
                 done = reached
             finished.append(state)
     fit, failed = _best(_stack(finished))
-    if plan.tol and not fit.converged and jnp.isfinite(fit.loss):
+    if plan.tol != 0 and not fit.converged and jnp.isfinite(fit.loss):
         reason = "its next step gave a loss that is not finite" if failed else "raise max_iters, or tol"
         message = f"{plan.name} did not converge in {fit.num_iters} steps; {reason}"
         warnings.warn(message, ConvergenceWarning, stacklevel=4)
@@ -208,7 +214,8 @@ def iterate(step: Step, starts: Sequence[Any], data: Any, num_observations: Any,
         The fit. A step to a loss that is not finite is never taken; if the start has none, the fit is all NaN.
     """
     states = [_begin(start, plan.max_iters) for start in starts]
-    tolerance = jnp.asarray(plan.tol * num_observations if plan.tol else -1, states[0].lowest.dtype)
+    limits = (STRICTEST, LOOSEST) if plan.tol is None else (plan.tol or -1,) * 2
+    tolerance = jnp.asarray(limits, states[0].lowest.dtype) * jnp.maximum(num_observations, 1)
     if _inputs.is_traced((states, data, tolerance)):
         return _run_traced(step, plan._replace(progress=None), states, data, tolerance)
     return _run_eagerly(step, plan, states, jax.device_put(data), tolerance)

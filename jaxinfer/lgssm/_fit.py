@@ -26,7 +26,7 @@ def fit_em(
     lengths: Any = None,
     frozen: Iterable[str] = (),
     max_iters: int = 2000,
-    tol: float = 1e-8,
+    tol: float | None = None,
     method: Method = "auto",
     progress: bool | None = None,
 ) -> Fit[Params]:
@@ -41,8 +41,9 @@ def fit_em(
         lengths: See `filter`.
         frozen: The names of the fields to leave as they are, which must include all that vary in time.
         max_iters: The most steps to take.
-        tol: Stop when a step changes the loss by less than this per observed time step. With 0, take exactly
-            `max_iters` steps, which can be differentiated.
+        tol: Stop when a step changes the loss by less than this per observed time step. By default it starts
+            at 1e-9 and grows tenfold every 500 steps, up to 1e-5. With 0, take exactly `max_iters` steps, which can
+            be differentiated.
         method: See `filter`.
         progress: Whether to show a bar; by default, in a terminal or notebook after two seconds.
 
@@ -75,14 +76,16 @@ def fit(
     lengths: Any = None,
     num_restarts: int = 4,
     max_iters: int = 2000,
-    tol: float = 1e-6,
+    tol: float | None = None,
     method: Method = "auto",
     progress: bool | None = None,
 ) -> Fit[Params]:
     """Fit a model with `num_states` states to the data alone, by EM from several subspace estimates.
 
     The model has an `emission_offset`, and both input matrices if there are `inputs`. The basis of its state is
-    arbitrary. `num_restarts` counts all starts, and the other arguments are those of `fit_em`.
+    arbitrary. `initial_cov` is learned only from more sequences than states, and is otherwise the identity: with fewer
+    it would collapse, and the likelihood could grow without bound. `num_restarts` counts all starts, and the other
+    arguments are those of `fit_em`.
 
     Example:
         >>> from jaxinfer import datasets, lgssm
@@ -107,6 +110,8 @@ def fit(
         raise ValueError(f"y must have observations at two steps or more, but has them at {count}")
     starts = [_guess(key, restart, blank, data) for restart in range(num_restarts)]
     free = frozenset(name for name, _, _ in declared(blank))
+    if y.ndim < 3 or len(y) <= num_states:
+        free -= {"initial_cov"}
     result = iterate(_em.Step(free, method), starts, data, count, plan)
     check_density(result.loss, data)
     return result

@@ -24,8 +24,10 @@ from jaxinfer.lgssm._passes import Information, Request, Step
 CHUNK = 16
 # The chunks' axis among the lanes, before the batch.
 AXIS = -2
-# How far, in rounding errors, the start of a chunk may be from the end of the one before.
-SEAM = 128
+# How far, in rounding errors, the start of a chunk may be from the end of the one before. A start from the summaries
+# is about as accurate as that end, and both are off by the first figure in an ill-conditioned model, so only a larger
+# gap shows a failure. A start from repeated sweeps is still converging, and its gap is its error.
+SUMMARY_SEAM, SWEEP_SEAM = 8192, 64
 
 
 class Summary(NamedTuple):
@@ -130,8 +132,8 @@ def _is_nan(state: tuple[Factor, Array]) -> Array:
     return jnp.isnan(state[0].variances() + state[1][:, 0]).any(0)
 
 
-def _seamless(a: tuple[Factor, Array], b: tuple[Factor, Array]) -> Array:
-    tolerance = SEAM * jnp.finfo(a[1].dtype).eps
+def _seamless(a: tuple[Factor, Array], b: tuple[Factor, Array], roundings: Array) -> Array:
+    tolerance = roundings.astype(a[1].dtype) * jnp.finfo(a[1].dtype).eps
     mean, scale = a[1][:, 0], jnp.sqrt(a[0].variances())
     # Rounding a large entry of the mean disturbs the others through the gain, each in proportion to its spread.
     reach = 1 + (jnp.abs(mean) * factor.reciprocal(scale, scale > 0)).max(0) / 16
@@ -154,17 +156,18 @@ class Parallel:
             lambda starts: loops.run_every_step(_passes.forward(wanted), starts, _passes.forward_inputs(steps))
         )
 
-        def again(state: tuple[Array, Array, Any, Outputs]) -> tuple[Array, Array, Any, Outputs]:
-            count, _, starts, _ = state
+        def again(state: tuple[Any, ...]) -> tuple[Any, ...]:
+            count, _, starts, summarized, _ = state
             ends, outputs = sweep(starts)
             ends = _shift(ends, start)
             ends = loops.select(jnp.cumsum(_is_nan(ends), AXIS) > 0, jax.tree.map(lambda _: jnp.nan, ends), ends)
-            seamless = _seamless(ends, starts)
-            return count + 1, seamless.all(), loops.select(seamless, starts, ends), outputs
+            seamless = _seamless(ends, starts, jnp.where(summarized, SUMMARY_SEAM, SWEEP_SEAM))
+            return count + 1, seamless.all(), loops.select(seamless, starts, ends), summarized & seamless, outputs
 
         starts = _guess_starts(start, steps)
-        starts = loops.select(_is_nan(starts), start, starts)
-        state = (jnp.int32(0), jnp.bool_(False), starts, loops.zeros(sweep.eval_shape(starts)[1]))
+        summarized = ~_is_nan(starts)
+        starts = loops.select(summarized, starts, start)
+        state = (jnp.int32(0), jnp.bool_(False), starts, summarized, loops.zeros(sweep.eval_shape(starts)[1]))
         *_, outputs = lax.while_loop(lambda state: ~state[1] & (state[0] < steps.y.shape[AXIS]), again, state)
         return _join(outputs, length)
 

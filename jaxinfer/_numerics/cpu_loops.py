@@ -164,8 +164,9 @@ def run(
     def locate(done: Array, size: int) -> Array:
         return length - size - done if reverse else done
 
-    def store(rows: Outputs, part: Outputs, sums: Outputs, done: Array, begin: Array) -> Outputs:
-        return _write(_write(rows, part, begin), sums, (done + tile - 1) // tile)
+    def add_sums(rows: Outputs, sums: Outputs, done: Array) -> Outputs:
+        """Each tile has a row for the sums over the steps that start with it, and the end has a spare."""
+        return _write(rows, sums, (done + tile - 1) // tile)
 
     def full_tile(done: Array, carry: Any, rows: Outputs) -> tuple[Array, Any, Outputs]:
         # The tile that runs first is the short one, so that the second overwrites its unused rows.
@@ -181,35 +182,42 @@ def run(
         sums = {name: total(part.pop(name)) for name in summed}
         if "sources" in rows:
             part["sources"] = begin + jnp.arange(tile, dtype=jnp.int32)[:, None]
-        return done + count, carry, store(rows, part, sums, done, begin)
+        return done + count, carry, add_sums(_write(rows, part, begin), sums, done)
 
-    def is_settled(done: Array, carry: Any, _: Outputs) -> Array:
-        return (done + stride <= length) & carry[0].settled & _window(flags, locate(done, stride), stride).all()
+    def settled_stretch(done: Array, carry: tuple[_Watch, Array], rows: Outputs) -> tuple[Array, Any, Outputs]:
+        watch = carry[0]
 
-    def settled_tiles(source: Array, done: Array, carry: Any, rows: Outputs) -> tuple[Array, Any, Outputs]:
-        (watch, state), begin = carry, locate(done, stride)
-        state, part = kernel(
-            fast_step, stride, fast_shapes, stride, state, watch.result, _window(fast_rows, begin, stride)
-        )
-        same = _as_rows(watch.outputs | {"reused": jnp.bool_(True), "sources": source})
-        sums = {name: stride * same.pop(name) for name in summed}
-        part |= {
-            name: jnp.broadcast_to(x, (stride, x.size)) for name, x in same.items() if name in rows.keys() - sparse
-        }
-        return done + stride, (watch, state), store(rows, part, sums, done, begin)
+        def goes_on(s: tuple[Array, Array, Outputs]) -> Array:
+            return (s[0] + stride <= length) & watch.settled & _window(flags, locate(s[0], stride), stride).all()
+
+        def fast_tiles(s: tuple[Array, Array, Outputs]) -> tuple[Array, Array, Outputs]:
+            begin = locate(s[0], stride)
+            inputs = _window(fast_rows, begin, stride)
+            state, part = kernel(fast_step, stride, fast_shapes, stride, s[1], watch.result, inputs)
+            return s[0] + stride, state, _write(s[2], part, begin)
+
+        end, state, fast_part = lax.while_loop(goes_on, fast_tiles, (done, carry[1], {n: rows[n] for n in fast_shapes}))
+
+        def repeat(name: str, row: Array) -> Array:
+            def fill(i: Array, x: Outputs) -> Outputs:
+                return _write(x, {name: jnp.broadcast_to(row, (stride, row.size))}, locate(done + i * stride, stride))
+
+            return lax.fori_loop(jnp.int32(0), (end - done) // stride, fill, {name: rows[name]})[name]
+
+        same = _as_rows(watch.outputs | {"reused": jnp.bool_(True), "sources": locate(done - 1, 1)})
+        sums = {name: (end - done).astype(eps.dtype) * same.pop(name) for name in summed}
+        # A loop for each output, so that the compiler can drop those that the caller does not use.
+        slow_part = {name: repeat(name, row) for name, row in same.items() if name in rows.keys() - sparse}
+        return end, (watch, state), add_sums(rows | fast_part | slow_part, sums, done)
 
     has_settled_loop = repeats is not None and length >= max(LONG, 4 * stride)
 
     def next_tiles(state: tuple[Array, Any, Outputs]) -> tuple[Array, Any, Outputs]:
-        state = full_tile(*state)
-        if not has_settled_loop:
-            return state
-        source = locate(state[0] - 1, 1)
-        return lax.while_loop(lambda s: is_settled(*s), lambda s: settled_tiles(source, *s), state)
+        return settled_stretch(*full_tile(*state)) if has_settled_loop else full_tile(*state)
 
     stored = shapes | ({"sources": jax.ShapeDtypeStruct((), jnp.int32)} if sparse and has_settled_loop else {})
     rows = _blank({name: x for name, x in stored.items() if name not in summed}, length)
-    rows |= _blank({name: shapes[name] for name in summed}, -(-length // tile))
+    rows |= _blank({name: shapes[name] for name in summed}, -(-length // tile) + 1)
     watch = _Watch(start[0], *zeros((result, slow_shapes)), start[0], jnp.int32(0), jnp.int32(0))
     state = (jnp.int32(0), (watch, start[1]), rows)
     state = next_tiles(state) if tile == length else lax.while_loop(lambda s: s[0] < length, next_tiles, state)

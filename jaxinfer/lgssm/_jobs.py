@@ -1,5 +1,6 @@
 """What the passes are run for. Each job turns a batch into named `(T or 1, rows, columns, lanes)` arrays."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
@@ -103,25 +104,25 @@ def prepare(model: Model, masks: Masks, runner: Runner, differentiable: bool) ->
     return Problem(model, start, steps, inverses, runner)
 
 
-def likelihood(problem: Problem) -> Outputs:
-    return problem.forward()
+@dataclasses.dataclass(frozen=True)
+class PerStep:
+    """The job of giving the log-likelihood and the named outputs of the filter, or of the smoother."""
+
+    names: tuple[str, ...]
+    smooth: bool = False
+
+    def __call__(self, problem: Problem) -> Outputs:
+        if not self.smooth:
+            return problem.forward(*self.names)
+        _, outputs = problem.smooth(self.names)
+        return {name: x[:-1] if name == "cross_covs" else x for name, x in outputs.items()}
 
 
-def filtered(problem: Problem) -> Outputs:
-    return problem.forward("means", "covs", "predicted_means", "predicted_covs", "step_log_probs")
-
-
-def residuals(problem: Problem) -> Outputs:
-    return problem.forward("residuals")
-
-
-def smoothed_means(problem: Problem) -> Outputs:
-    return problem.smooth(["means"])[1]
-
-
-def smoothed(problem: Problem) -> Outputs:
-    _, outputs = problem.smooth(["means", "covs", "cross_covs"])
-    return outputs | {"cross_covs": outputs["cross_covs"][:-1]}
+likelihood = PerStep(())
+filtered = PerStep(("means", "covs", "predicted_means", "predicted_covs", "step_log_probs"))
+residuals = PerStep(("residuals",))
+smoothed = PerStep(("means", "covs", "cross_covs"), smooth=True)
+smoothed_means = PerStep(("means",), smooth=True)
 
 
 def _sum_outer(a: Array, b: Array) -> Array:

@@ -92,7 +92,9 @@ def forward(wanted: frozenset[str]) -> Recursion:
         following, rows, precisions = factor.compress(moved)
         outputs = _keep(wanted, basis=prior.basis, weights=prior.weights, precisions=correction.precisions)
         if "covs" in wanted:
-            outputs.update(covs=posterior.cov(), predicted_covs=prior.cov())
+            outputs["covs"] = posterior.cov()
+        if "predicted_covs" in wanted:
+            outputs["predicted_covs"] = prior.cov()
         if "w" in wanted:
             rows = small.concatenate([small.pad(innovations, columns=(0, len(rows))), rows], 0)
             precisions = small.concatenate([correction.precisions[:, 0], precisions], 0)
@@ -159,7 +161,10 @@ def backward(
     """
     size, states = steps.emission_matrix.shape[1:3]
     z, v, w = slice(states), slice(states, states + size), slice(states + size, None)
-    has_noise_terms, has_covs = "noise_scores" in wanted, bool(wanted & {"covs", "emission_state_covs", "kept"})
+    has_noise_terms, has_covs = (
+        "noise_scores" in wanted,
+        bool(wanted & {"covs", "cross_covs", "emission_state_covs", "kept"}),
+    )
 
     def covariances(later: Information | None, now: Outputs) -> tuple[Information | None, tuple[Array, ...], Outputs]:
         source_map, prior = now["w"], Factor(now["basis"], now["weights"])
@@ -194,10 +199,9 @@ def backward(
         score_noise += matmul(matmul(transpose(carried), later.score_noise), carried)
         kept = kept_share(prior, information, score_noise)
         shrunk = matmul(kept, transpose(prior.basis))
-        outputs |= _keep(wanted, information=information, kept=kept)
         covs = factor.tidy(matmul(spread, shrunk))
-        if "covs" in wanted:
-            outputs.update(covs=covs, cross_covs=matmul(matmul(spread, transpose(carried)), later.shrinkage))
+        cross_covs = matmul(matmul(spread, transpose(carried)), later.shrinkage)
+        outputs |= _keep(wanted, information=information, kept=kept, covs=covs, cross_covs=cross_covs)
         if "emission_state_covs" in wanted:
             outputs.update(emission_state_covs=jnp.where(now["emits"], covs, 0))
             outputs.update(transition_state_covs=jnp.where(now["moves"], covs, 0))

@@ -110,16 +110,16 @@ def cuthbert(task: str, problem: Problem) -> Variants:
 
     def infer(p: Params, y: Any, smooth: bool) -> dict[str, Any]:
         initial, moves, errors = map(jnp.linalg.cholesky, (p.initial_cov, p.transition_cov, p.emission_cov))
-        zero = jnp.zeros_like(p.initial_mean)
 
         def dynamics(now: tuple[Any, Any]) -> tuple[Any, Any, Any]:
-            # It moves before it observes, so the first move starts from a known state and adds the initial noise.
-            return p.transition_matrix, jnp.where(now[0], p.initial_mean, 0), jnp.where(now[0], initial, moves)
+            # It moves before it observes, so the first move forgets the state and draws from the initial law.
+            first = (0 * p.transition_matrix, p.initial_mean, initial)
+            return jax.tree.map(lambda a, b: jnp.where(now[0], a, b), first, (p.transition_matrix, 0, moves))
 
         def observation(now: tuple[Any, Any]) -> tuple[Any, Any, Any, Any]:
             return p.emission_matrix, jnp.zeros_like(now[1]), errors, now[1]
 
-        model = kalman.build_filter(zero, jnp.zeros_like(initial), dynamics, observation)
+        model = kalman.build_filter(p.initial_mean, initial, dynamics, observation)
         states = cuthbert.filter(model, (jnp.arange(len(y)) == 0, y), model.init_prepare(), parallel=parallel)
         likelihood = states.log_normalizing_constant[-1]
         if smooth:

@@ -8,7 +8,7 @@ differentiable at a singular covariance. With full weights the basis is a consta
 weights, whose value is still diagonal, carry all the derivatives: plain autodiff is then exact to any order.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -22,6 +22,8 @@ from jaxinfer._numerics.small import matmul, row_sums, transpose
 INDEFINITE = 1e-4
 # A difference is rounding error when it is within this many units in the last place of its terms.
 ROUNDINGS = 4
+# On an accelerator, `orthogonalize` unrolls up to this many pivots.
+UNROLLED = 8
 
 
 class Factor(NamedTuple):
@@ -161,37 +163,53 @@ def orthogonalize(factor: Factor, floors: Array, *, constant: bool = False) -> O
         floors: `(count, *lanes)`. A row whose remaining variance is at most its floor is not regressed out.
         constant: Treat the coefficients and pivots as constants when differentiating.
     """
-    count, size = len(floors), len(factor.basis)
     metric = factor.frozen() if constant else factor
-    lanes = jnp.broadcast_shapes(factor.basis.shape[2:], factor.frozen().weights.shape[1:], floors.shape[1:])
-    index = small.index_like(size, factor.basis)
     hold = lax.stop_gradient if constant else lambda x: x
 
-    def at(a: Array, i: Array) -> Array:
-        return lax.dynamic_index_in_dim(a, i, allow_negative_indices=False)
+    def regress(rows: Array, row: Array, position: Array | int, floor: Array) -> tuple[Array, Array]:
+        products = matmul(hold(rows), transpose(metric.weigh(hold(row))))[:, 0]
+        pivot = _at(products, position)
+        return products * reciprocal(pivot, ~(pivot <= floor)), pivot
+
+    lanes = jnp.broadcast_shapes(factor.basis.shape[2:], factor.frozen().weights.shape[1:], floors.shape[1:])
+    rows = jnp.broadcast_to(factor.basis, (*factor.basis.shape[:2], *lanes))
+    unroll = len(floors) <= UNROLLED and jax.default_backend() != "cpu"
+    return (_eliminate_unrolled if unroll else _eliminate_in_loop)(regress, rows, floors)
+
+
+def _at(a: Array, i: Array | int) -> Array:
+    return lax.dynamic_index_in_dim(a, i, allow_negative_indices=False)
+
+
+def _eliminate_in_loop(regress: Callable[..., tuple[Array, Array]], rows: Array, floors: Array) -> Orthogonalized:
+    index = small.index_like(len(rows), rows)
 
     def put(a: Array, value: Array, i: Array) -> Array:
         return lax.dynamic_update_index_in_dim(a, value, i, 0, allow_negative_indices=False)
 
     def eliminate(i: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
-        rows, coefficients, pivots = state
+        rows, columns, pivots = state
         # Without the barriers XLA recomputes these vectors for every entry of the update, and copies the rows.
-        row = lax.optimization_barrier(at(rows, i))
-        products = matmul(hold(rows), transpose(metric.weigh(hold(row))))[:, 0]
-        pivot = at(products, i)
-        ratios = products * reciprocal(pivot, ~(pivot <= at(floors, i)))
+        row = lax.optimization_barrier(_at(rows, i))
+        ratios, pivot = regress(rows, row, i, _at(floors, i))
         ratios = lax.optimization_barrier(jnp.where(index > i, ratios, 0))
-        return (
-            rows - ratios[:, None] * row,
-            put(coefficients, jnp.where(index == i, 1, ratios), i),
-            put(pivots, pivot, i),
-        )
+        return rows - ratios[:, None] * row, put(columns, jnp.where(index == i, 1, ratios), i), put(pivots, pivot, i)
 
-    dtype = factor.basis.dtype
-    rows = jnp.broadcast_to(factor.basis, (*factor.basis.shape[:2], *lanes))
-    start = (rows, jnp.zeros((count, size, *lanes), dtype), jnp.zeros((count, *lanes), dtype))
-    rows, coefficients, pivots = lax.fori_loop(0, count, eliminate, start)
-    return Orthogonalized(rows, transpose(coefficients), pivots)
+    columns = jnp.zeros((len(floors), len(rows), *rows.shape[2:]), rows.dtype)
+    rows, columns, pivots = lax.fori_loop(0, len(floors), eliminate, (rows, columns, columns[:, 0]))
+    return Orthogonalized(rows, transpose(columns), pivots)
+
+
+def _eliminate_unrolled(regress: Callable[..., tuple[Array, Array]], rest: Array, floors: Array) -> Orthogonalized:
+    """Touches only the later rows and lets kernels fuse, which halves the time on a GPU and gains nothing on a CPU."""
+    done, columns, pivots = [], [], []
+    for i in range(len(floors)):
+        ratios, pivot = regress(rest, rest[:1], 0, floors[i])
+        done.append(rest[:1])
+        columns.append(small.pad(jnp.concatenate([jnp.ones_like(pivot), ratios[1:]])[:, None], rows=(i, 0)))
+        pivots.append(pivot)
+        rest = rest[1:] - ratios[1:, None] * rest[:1]
+    return Orthogonalized(jnp.concatenate([*done, rest]), jnp.concatenate(columns, 1), jnp.concatenate(pivots))
 
 
 def compress(factor: Factor) -> tuple[Factor, Array, Array]:

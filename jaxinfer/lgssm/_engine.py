@@ -42,17 +42,16 @@ def _run(job: Job, runner: _jobs.Runner, model: Model, masks: Masks, differentia
     )
 
 
-def _run_on_cpu(job: Job, model: Model, masks: Masks) -> Outputs:
-    size = batching.batch_size((model, masks))
-    block = 1 if size < FEWEST_LANES else BLOCK
+def _run_sharing(job: Job, runner: _jobs.Runner, block: int, model: Model, masks: Masks) -> Outputs:
+    """`_run` on blocks of sequences. Covariances do not depend on the values seen, so equal gaps share them."""
 
     def run(masks: Masks) -> Outputs:
-        outputs = batching.map_blocks(functools.partial(_run_in_lanes, job, OnCpu()), (model, masks), block)
+        outputs = batching.map_blocks(functools.partial(_run_in_lanes, job, runner), (model, masks), block)
         return batching.spread(outputs, size)
 
+    size = batching.batch_size((model, masks))
     if block == 1 or batching.batch_size(masks) == 1 or batching.batch_size(model.covariance_inputs()) > 1:
         return run(masks)
-    # Covariances do not depend on the values observed, so sequences with the same gaps share them.
     first = jax.tree.map(lambda mask: mask[:1], masks)
     alike = jnp.stack([(mask == mask[:1]).all() for mask in jax.tree.leaves(masks)]).all()
     return lax.cond(alike, lambda: run(first), lambda: run(masks))
@@ -62,12 +61,15 @@ def _values(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:
     size, length = batching.batch_size((model, masks)), model.y.shape[1]
     if method == "parallel" and length > CHUNK:
         return _run(job, Parallel(), model, masks)
-    # Every platform's branch is traced, so a process without an accelerator is spared the costly one.
-    parallel = (
-        method == "auto" and length >= PARALLEL_STEPS and size <= PARALLEL_BATCH and jax.default_backend() != "cpu"
-    )
-    elsewhere = functools.partial(_run, job, Parallel() if parallel else Sequential())
-    return lax.platform_dependent(model, masks, cpu=functools.partial(_run_on_cpu, job), default=elsewhere)
+    on_cpu = functools.partial(_run_sharing, job, OnCpu(), 1 if size < FEWEST_LANES else BLOCK)
+    # Every platform's branch is traced, so a process without an accelerator is spared the costly ones.
+    accelerated = jax.default_backend() != "cpu"
+    if accelerated and size > PARALLEL_BATCH:
+        elsewhere = functools.partial(_run_sharing, job, Sequential(), size)
+    else:
+        parallel = accelerated and method == "auto" and length >= PARALLEL_STEPS
+        elsewhere = functools.partial(_run, job, Parallel() if parallel else Sequential())
+    return lax.platform_dependent(model, masks, cpu=on_cpu, default=elsewhere)
 
 
 def infer(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:

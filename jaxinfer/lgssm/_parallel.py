@@ -161,12 +161,17 @@ class Parallel:
             ends, outputs = sweep(starts)
             ends = _shift(ends, start)
             ends = loops.select(jnp.cumsum(_is_nan(ends), AXIS) > 0, jax.tree.map(lambda _: jnp.nan, ends), ends)
-            seamless = _seamless(ends, starts, jnp.where(summarized, SUMMARY_SEAM, SWEEP_SEAM))
+            seamless = _seamless(ends, starts, jnp.where(summarized, allowed, SWEEP_SEAM))
             return count + 1, seamless.all(), loops.select(seamless, starts, ends), summarized & seamless, outputs
 
         starts = _guess_starts(start, steps)
         summarized = ~_is_nan(starts)
         starts = loops.select(summarized, starts, start)
+        # A gap that is small beside a vague prediction is large beside what later data make of it.
+        weights = starts[0].weights
+        later = lax.cummin(weights, weights.ndim + AXIS, reverse=True)
+        shrinkage = jnp.where(later < weights, later / weights, 1).min(0)
+        allowed = jnp.maximum(SUMMARY_SEAM * shrinkage, SWEEP_SEAM * jnp.sqrt(shrinkage))
         state = (jnp.int32(0), jnp.bool_(False), starts, summarized, loops.zeros(sweep.eval_shape(starts)[1]))
         *_, outputs = lax.while_loop(lambda state: ~state[1] & (state[0] < steps.y.shape[AXIS]), again, state)
         return _join(outputs, length)

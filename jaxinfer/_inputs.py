@@ -145,20 +145,64 @@ def sequence_shape(name: str, x: Any, features: int | None = None) -> tuple[int,
     return _batch_shape(shape)
 
 
-def as_lengths(lengths: Any, y: Any) -> Any:
-    """The `(B,)` lengths of the sequences `y`, or `None`."""
+def as_lengths(lengths: Any, y: Any, *, symbols: bool = False) -> Any:
+    """The `(B,)` lengths of the sequences `y`, or `None`. Sequences of `symbols` have no axis of features."""
     if lengths is None:
         return None
     lengths = as_array("lengths", lengths)
     if not jnp.issubdtype(lengths.dtype, jnp.integer):
         raise ValueError(f"lengths must be integers, but got dtype {lengths.dtype}")
-    length = _batch_shape(y.shape)[1]
-    check_shape("lengths", lengths, y.shape[:-2], hint=", for one length per sequence")
+    length = y.shape[-1] if symbols else _batch_shape(y.shape)[1]
+    check_shape("lengths", lengths, y.shape[: -1 if symbols else -2], hint=", for one length per sequence")
     if not is_traced(lengths):
         lengths = np.asarray(lengths)
         if (bad := (lengths < 0) | (lengths > length)).any():
             raise ValueError(f"lengths must be from 0 to the {length} steps of y, but got {lengths[bad][0]}")
     return lengths.astype(np.int32).reshape(-1)
+
+
+def as_symbols(name: str, value: Any, num_symbols: int | None, *, missing: bool, lengths: Any = None) -> Any:
+    """Symbols of any shape as int32, with -1 for a negative or NaN one, which is refused unless it means `missing`.
+
+    A traced value that is no symbol comes back as at least `num_symbols`, for the caller to turn into NaN. With
+    `lengths`, the last axis is time and padding is not looked at.
+    """
+    x, limit = as_array(name, value), 2**31 - 256 if num_symbols is None else num_symbols
+    xp: Any = jnp if is_traced(x) else np
+    x = xp.asarray(x)
+    if x.dtype.kind in "bi" and x.dtype.itemsize <= 4:
+        x = x.astype(np.int32, copy=False)
+        if is_traced(x):
+            return jnp.maximum(x, -1) if missing else jnp.where(x < 0, limit, x)
+    if xp is np and x.dtype.kind in "iu" and x.size and x.min() >= 0 and x.max() < limit:
+        return x.astype(np.int32, copy=False)
+    x = x.astype(jax.dtypes.canonicalize_dtype(float) if xp is jnp else float)
+    absent, valid = xp.isnan(x) | ((x < 0) & xp.isfinite(x)), (x >= 0) & (x < limit) & (x == xp.floor(x))
+    if not is_traced((x, lengths)):
+        bad = ~(valid | absent) if missing else ~valid
+        if lengths is not None:
+            bad &= np.arange(x.shape[-1]) < lengths.reshape(*x.shape[:-1], 1)
+        if bad.any():
+            where = tuple(np.argwhere(bad)[0])
+            expected = "from 0" + ("" if num_symbols is None else f" to {num_symbols - 1}")
+            advice = "; this model takes no missing values" if absent[where] else ""
+            raise ValueError(
+                f"{name} must hold symbols, whole numbers {expected}, but holds "
+                f"{'an infinite value' if np.isinf(x[where]) else format(x[where], '.10g')} "
+                f"at {list(map(int, where))}{advice}"
+            )
+    return xp.where(valid, x, xp.where(absent & missing, -1, limit)).astype(np.int32)
+
+
+def as_symbol_sequences(name: str, value: Any, num_symbols: int | None, lengths: Any, *, missing: bool) -> Any:
+    """`as_symbols` of one sequence `(T,)` or a batch `(B, T)`, and `as_lengths`."""
+    x = as_array(name, value)
+    if x.ndim not in (1, 2):
+        raise ValueError(f"{name} must have shape (T,) or (B, T), as symbols do, but got {x.shape}")
+    if x.size == 0:
+        raise ValueError(f"{name} must not be empty, but got shape {x.shape}")
+    lengths = as_lengths(lengths, x, symbols=True)
+    return as_symbols(name, x, num_symbols, missing=missing, lengths=lengths), lengths
 
 
 def check_not_infinite(name: str, x: Any) -> None:

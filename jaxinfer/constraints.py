@@ -19,9 +19,12 @@ import numpy as np
 
 from jaxinfer._numerics.factor import INDEFINITE
 
-__all__ = ["Constraint", "field", "nonnegative", "parameters", "positive", "positive_semidefinite", "real"]
+__all__ = ["Constraint", "field", "nonnegative", "parameters", "positive", "positive_semidefinite", "real", "simplex"]
 
 Class = TypeVar("Class", bound=type)
+
+# Probabilities may miss a sum of one by this much, which lets a finite difference move one entry.
+SIMPLEX_SLACK = 2e-3
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,10 +66,24 @@ def _covariance_fault(cov: np.ndarray) -> str | None:
     return f"its correlation matrix has the eigenvalue {lowest:.3g}" if lowest < -INDEFINITE / 4 else None
 
 
+def _simplex_fault(probs: np.ndarray) -> str | None:
+    if probs.min() < 0:
+        return f"it holds {probs.min():.6g}"
+    sums = probs.sum(-1, dtype=float)
+    worst = np.unravel_index(np.abs(sums - 1).argmax(), sums.shape)
+    if abs(sums[worst] - 1) <= SIMPLEX_SLACK:
+        return None
+    fault = f"{'row ' + ', '.join(map(str, worst)) if worst else 'it'} sums to {sums[worst]:.6g}"
+    if probs.ndim > 1 and np.abs(probs.sum(-2, dtype=float) - 1).max() <= SIMPLEX_SLACK:
+        return f"{fault}. Its columns sum to one, so it is given by columns: transpose it"
+    return fault
+
+
 real = Constraint("real", lambda _: None)
 positive = Constraint("positive", lambda x: None if x.min() > 0 else f"it holds {x.min():.6g}")
 nonnegative = Constraint("non-negative", lambda x: None if x.min() >= 0 else f"it holds {x.min():.6g}")
 positive_semidefinite = Constraint("symmetric positive semi-definite", _covariance_fault)
+simplex = Constraint("probabilities that sum to one along the last axis", _simplex_fault)
 
 
 def field(*, constraint: Constraint = real, static: bool = False, default: Any = dataclasses.MISSING) -> Any:

@@ -65,3 +65,12 @@ def map_blocks(function: Callable[..., Outputs], args: tuple[Any, ...], limit: i
     shapes = function.eval_shape(*block(0))
     outputs = {name: jnp.zeros((total if len(x) == size else 1, *x.shape[1:]), x.dtype) for name, x in shapes.items()}
     return lax.fori_loop(0, count, fill, outputs)
+
+
+@jax.custom_batching.custom_vmap
+def everywhere(flags: Array) -> Array:
+    """`flags.all()`, over any enclosing `vmap` too, so that a `lax.cond` on it runs one branch and not both."""
+    return flags.all()
+
+
+everywhere.def_vmap(lambda _, __, flags: (everywhere(flags), False))

@@ -1,0 +1,136 @@
+"""Counting the n-grams that occur, by sorting them.
+
+The same code runs on NumPy arrays and on tracers. NumPy sorts some fifty times faster than XLA does on a CPU, and can
+size the result by the n-grams seen; under a trace there is room for every one to be different.
+"""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+
+from jaxinfer import _inputs
+from jaxinfer.markov._params import Data
+
+
+class Counts(NamedTuple):
+    """Integers, laid out as in `SparseTransitions`."""
+
+    initial: Any  # (V,)
+    starts: Any  # (C,)
+    stops: Any  # (C,)
+    totals: Any  # (C,): how often a symbol follows the context
+    symbols: Any  # (E,)
+    contexts: Any  # (E,)
+    counts: Any  # (E,)
+    first_whole: Any  # (): the first entry with a whole context
+
+
+def _pack(columns: list[np.ndarray], bits: int) -> np.ndarray:
+    key = columns[0].astype(np.int64)
+    for column in columns[1:]:
+        key <<= bits
+        key |= column
+    return key
+
+
+def _sort_rows(xp: Any, columns: list[Any], bits: int) -> Iterator[Any]:
+    """The columns of a table of `bits`-bit integers, after sorting its rows."""
+    if xp is jnp:
+        yield from lax.sort(columns, num_keys=len(columns), is_stable=False)
+    elif len(columns) * bits < 64:
+        key = _pack(columns, bits)
+        key.sort()
+        for later in reversed(range(len(columns))):
+            yield np.right_shift(key, later * bits, out=np.empty(len(key), np.int32), casting="unsafe") & (2**bits - 1)
+    else:
+        # A radix sort, last columns first. The position in the low bits keeps a pass stable, and tells where rows went.
+        rows = positions = np.arange(len(columns[0]), dtype=np.int32)
+        position_bits = len(rows).bit_length()
+        width = (63 - position_bits) // bits
+        for stop in range(len(columns), 0, -width):
+            key = _pack([_pack(columns[max(stop - width, 0) : stop], bits).take(rows), positions], position_bits)
+            key.sort()
+            key &= 2**position_bits - 1
+            rows = rows.take(key)
+        yield from (column.take(rows) for column in columns)
+
+
+def _where(xp: Any, mask: Any) -> Any:
+    """The positions where `mask` holds, and then its last one, which under a trace fills the room that is left."""
+    last = len(mask) - 1
+    return np.append(np.flatnonzero(mask), last) if xp is np else jnp.flatnonzero(mask, size=last + 1, fill_value=last)
+
+
+def _before(xp: Any, mask: Any) -> Any:
+    """How often `mask` holds before each position."""
+    return xp.cumsum(mask, dtype=np.int32) - mask
+
+
+def _join(xp: Any, parts: list[Any], fill: int = 0) -> Any:
+    """Empty `parts` into one array. There are four sizes to an octave, so that similar data share compiled code."""
+    size = sum(map(len, parts))
+    step = 2 ** max(size.bit_length() - 3, 6)
+    joined = xp.concatenate([*parts, xp.full(step - size % step, fill, np.int32)], dtype=np.int32)
+    parts.clear()
+    return joined
+
+
+def _windows(xp: Any, data: Data, num_symbols: int, order: int, mark_first: bool) -> list[Any]:
+    """The columns of the `order + 1` symbols from each position on, and whether a sequence starts there if asked.
+
+    The symbol `V` follows each sequence, so the row that sorts last is no n-gram.
+    """
+    y = xp.pad(xp.atleast_2d(data.sequences), [(0, 0), (0, 1)], constant_values=num_symbols)
+    if data.lengths is not None:
+        steps, lengths = xp.arange(y.shape[1], dtype=np.int32), data.lengths[:, None]
+        y = xp.where(steps < lengths, y, num_symbols)
+        y = y[steps <= lengths] if xp is np else y
+    stream = xp.pad(y.ravel(), (1, order), constant_values=num_symbols)
+    columns = [stream[shift : shift + y.size] for shift in range(1, order + 2)]
+    return [*columns, stream[: y.size] == num_symbols] if mark_first else columns
+
+
+def count(data: Data, num_symbols: int, order: int, pooled: bool) -> Counts:
+    """Count the n-grams of up to `order + 1` symbols; the shorter ones only where a sequence starts, unless `pooled`."""
+    xp: Any = jnp if _inputs.is_traced(data) else np
+    columns = _sort_rows(xp, _windows(xp, data, num_symbols, order, not pooled), num_symbols.bit_length())
+    is_first: Any = True
+    if not pooled:
+        *others, marks = columns
+        columns, is_first = iter(others), marks > 0
+
+    def tally(mask: Any, bounds: Any) -> Any:
+        return xp.diff(_before(xp, mask)[bounds])
+
+    def changes(column: Any) -> Any:
+        return xp.append(True, column[1:] != column[:-1])
+
+    # Sorted, the rows that begin with one n-gram are a run, and the runs of its children divide it.
+    column = next(columns)
+    bounds = xp.searchsorted(column, xp.arange(num_symbols + 1, dtype=np.int32))
+    new, inside, nodes = changes(column), column < num_symbols, column + 1
+    initial = tally(inside & is_first, bounds)
+    starts, stops, totals = ([xp.zeros(1, np.int32)] for _ in range(3))
+    symbols, contexts, counts, size, first = [], [], [], 0, 0
+    for length, column in enumerate(columns, 1):
+        new, inside, first = new | changes(column), inside & (column < num_symbols), size
+        opens = new & inside
+        entries, seen = _before(xp, opens), _before(xp, inside if length == order else inside & is_first)
+        edges = entries[bounds] + first
+        starts.append(edges[:-1])
+        stops.append(edges[1:])
+        totals.append(xp.diff(seen[bounds]))
+        bounds = _where(xp, opens)
+        symbols.append(column[bounds[:-1]])
+        contexts.append(nodes[bounds[:-1]])
+        counts.append(xp.diff(seen[bounds]))
+        size += len(bounds) - 1
+        if size + num_symbols >= 2**30:
+            raise ValueError(f"order must be lower for these data: at {order} they have more than 2**30 n-grams")
+        nodes = entries + opens + (first + num_symbols)
+    by_context = (_join(xp, parts) for parts in (starts, stops, totals))
+    by_entry = _join(xp, symbols, num_symbols), _join(xp, contexts), _join(xp, counts)
+    return Counts(initial, *by_context, *by_entry, np.int32(first))

@@ -40,11 +40,11 @@ class Moments(NamedTuple):
 def _solve(gram: Array, right: Array) -> Array:
     """`right @ inv(gram)`, leaving at zero the unknowns that rounding hides."""
     ridge = jnp.finfo(gram.dtype).eps * jnp.diag(jnp.diag(gram))
-    (_, weights), inverse = factor.factorize(_lift(gram, jnp.diag(gram), 0) + ridge, roundings=TRUSTED)
+    (_, weights), inverse = factor.factorize(lift(gram, jnp.diag(gram), 0) + ridge, roundings=TRUSTED)
     return (right @ inverse.T * factor.reciprocal(weights, weights != 0)) @ inverse
 
 
-def _lift(cov: Array, magnitudes: Array, roundings: int = TRUSTED) -> Array:
+def lift(cov: Array, magnitudes: Array, roundings: int = TRUSTED) -> Array:
     """Raise the eigenvalues of `cov` above the rounding error of terms whose diagonal has the given magnitudes."""
     cov, magnitudes = (cov + cov.T) / 2, lax.stop_gradient(magnitudes)
     scale = factor.reciprocal(jnp.sqrt(magnitudes), magnitudes > 0)
@@ -53,7 +53,7 @@ def _lift(cov: Array, magnitudes: Array, roundings: int = TRUSTED) -> Array:
     return cov + jnp.diag(jnp.maximum(shortfall, 0) * magnitudes)
 
 
-def _cov_gain(variances: Array, cov: Array) -> Array:
+def cov_gain(variances: Array, cov: Array) -> Array:
     """A lower bound on what one draw's expected log density gains when `diag(variances)` moves to the best, `cov`."""
     scale = factor.reciprocal(jnp.sqrt(variances), variances > 0)
     distance = jnp.linalg.norm((cov - jnp.diag(variances)) * scale[:, None] * scale)
@@ -118,9 +118,9 @@ def _maximize_side(
             residuals = counts * noise - regressors @ shift.T
             squares = (_sum_outer(residuals, residuals) + shift @ covs @ shift.T) / count
             best = squares + prior + (2 * shift @ cross.T - moments.explained.sum((0, 1))) / count
-            best = _lift(best, jnp.diag(squares) + variances)
+            best = lift(best, jnp.diag(squares) + variances)
             fields[cov] = factor.tidy(basis @ best @ basis.T)
-            gain += count * _cov_gain(variances, best)
+            gain += count * cov_gain(variances, best)
 
     start = 0
     for f, x in columns.items():
@@ -134,7 +134,7 @@ def _maximize_side(
     return fields, gain
 
 
-def _maximize_initial(
+def maximize_initial(
     params: Params, free: frozenset[str], means: Array, covs: Array, counts: Array
 ) -> tuple[dict[str, Array], Array]:
     """The same for the law of the first state, from its posterior in each sequence."""
@@ -150,9 +150,9 @@ def _maximize_initial(
     if "initial_cov" in free:
         errors = counts * (means - mean)
         best = jnp.where(counts.any(), (covs.sum(0) + errors.T @ errors) / count, params.initial_cov)
-        best = _lift(best, jnp.diag(best) + jnp.finfo(best.dtype).eps * jnp.diag(params.initial_cov), 1)
+        best = lift(best, jnp.diag(best) + jnp.finfo(best.dtype).eps * jnp.diag(params.initial_cov), 1)
         fields["initial_cov"] = best
-        gain += count * _cov_gain(variances, inverse @ best @ inverse.T)
+        gain += count * cov_gain(variances, inverse @ best @ inverse.T)
     return fields, gain
 
 
@@ -180,7 +180,7 @@ class Step:
         outputs = infer(_jobs.moments, self.method, model, masks)
         means = outputs["means"][..., 0]
         started = jnp.ones_like(means[:, 0, :1]) if masks.active is None else masks.active[:, 0, 0].astype(means.dtype)
-        fields, gain = _maximize_initial(params, self.free, means[:, 0], outputs["first_cov"][:, 0], started)
+        fields, gain = maximize_initial(params, self.free, means[:, 0], outputs["first_cov"][:, 0], started)
         for name in ("transition", "emission"):
             moments = Moments(*(outputs[f"{name}_{part}"] for part in Moments._fields))
             changed, more = _maximize_side(params, name, self.free, moments, means, data.inputs)

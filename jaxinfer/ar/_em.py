@@ -1,0 +1,100 @@
+"""One step of EM: regress the posterior noise of the current model on the posterior windows.
+
+The noise is as small as the answer, and the regression gives a correction whose errors the next step removes.
+"""
+
+import dataclasses
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxinfer._fitting import Update
+from jaxinfer._numerics import factor, least_squares
+from jaxinfer.ar import _gaps, _recursion
+from jaxinfer.ar._params import Data, Params, is_joint
+from jaxinfer.distributions import _gaussian
+from jaxinfer.lgssm import _em, _jobs
+
+
+def floor_noise(cov: Array, data: Data) -> Array:
+    """Keep a fitted covariance above what the data, and the matrix itself, can resolve.
+
+    That gives a density to a constant series and to one that others determine, and leaves any other as it is.
+    """
+    y, info = lax.stop_gradient(data.y).reshape(1, -1, len(cov)), jnp.finfo(cov.dtype)
+    size = _recursion.observed_mean(jnp.abs(y), ~jnp.isnan(y) & data.active.reshape(1, -1, 1))[0]
+    # A feature that is always zero has no units.
+    floors = (least_squares.DATA_ROUNDINGS * info.eps * jnp.where(size > 0, size, 1)) ** 2
+    cov += jnp.diag(lax.stop_gradient(jnp.maximum(jnp.maximum(floors, info.tiny / info.eps) - jnp.diag(cov), 0)))
+    return cov if len(cov) == 1 else _em.lift(cov, jnp.diag(cov), 8 + len(cov))
+
+
+def _posterior_cov(moments: _em.Moments, size: int) -> Array:
+    """The covariance of a window and the noise of the step after it, summed over the steps."""
+    basis = moments.basis[0, 0, -size:]
+    noise = basis @ (moments.counts.sum() * moments.prior[0, 0] - moments.explained.sum((0, 1))) @ basis.T
+    cross = -basis @ moments.cross.sum((0, 1))
+    return jnp.block([[moments.state_covs.sum((0, 1)), cross.T], [cross, noise]])
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    """The step function for the iteration driver."""
+
+    free: frozenset[str]
+
+    def __call__(self, params: Params, data: Data) -> Update:
+        problem = _gaps.build(params, data)
+        outputs = problem.infer(_jobs.moments)
+        size, width, windows = len(params.offset), outputs["means"].shape[2], outputs["means"][..., 0]
+        # The last windows of a sequence reach past its end. No data bear on the noise after them, which is left out.
+        # Their covariance stays in, which only damps the step.
+        used = jnp.arange(windows.shape[1])[:, None] < (problem.ends - width // size)[:, None, None]
+        counts = used.astype(windows.dtype)
+        moments = _em.Moments(*(outputs[f"transition_{part}"] for part in _em.Moments._fields))._replace(counts=counts)
+        noise = counts * (moments.noise[..., 0] @ moments.basis[0, 0, -size:].T)
+        cov, count = _posterior_cov(moments, size), jnp.maximum(counts.sum(), 1)
+        center = jnp.tile(problem.center, width // size)
+
+        lags = width if "coefficients" in self.free and params.order else 0
+        change = least_squares.solve(
+            (windows + center[:, None]).reshape(-1, width)[:, :lags],
+            noise.reshape(-1, size),
+            counts.ravel(),
+            intercept="offset" in self.free,
+            penalty=cov[width - lags :, width - lags :],
+        )
+        new = params
+        if lags:
+            new = new.replace(coefficients=params.coefficients + _recursion.from_window_matrix(change.coefficients.T))
+        # From here on the change is the rounded one, which the offset makes up for.
+        moved = _recursion.window_matrix(_recursion.with_order(new, 1).coefficients)
+        moved -= _recursion.window_matrix(_recursion.with_order(params, 1).coefficients)
+        shifts = counts * (windows @ moved.T + least_squares.precise_dot(moved, center[:, None])[:, None])
+        if "offset" in self.free:
+            new = new.replace(offset=params.offset + (noise - shifts).sum((0, 1)) / count)
+            shifts += counts * (new.offset - params.offset)
+
+        def scatter(errors: Array, matrix: Array) -> Array:
+            return jnp.einsum("bti,btj->ij", errors, errors) + matrix @ cov @ matrix.T
+
+        _, variances, inverse = _gaussian.decompose(params.noise_cov)
+        explained = inverse @ scatter(shifts, jnp.pad(moved, [(0, 0), (0, size)])) @ inverse.T
+        gain = jnp.diag(explained) @ factor.reciprocal(variances, variances > 0) / 2
+        if "noise_cov" in self.free:
+            best = scatter(noise - shifts, jnp.concatenate([-moved, jnp.eye(size, dtype=cov.dtype)], 1)) / count
+            new = new.replace(noise_cov=floor_noise(jnp.where(used.any(), best, params.noise_cov), data))
+            gain += count * _em.cov_gain(variances, inverse @ new.noise_cov @ inverse.T)
+        if is_joint(params):
+            assert params.initial_mean is not None and params.initial_cov is not None
+            started = (problem.ends > 0).astype(cov.dtype)[:, None]
+            fields, more = _em.maximize_initial(
+                _gaps.state_space(params, params.initial_mean, params.initial_cov),
+                self.free,
+                windows[:, 0] + center,
+                started[:, None] * outputs["first_cov"][:, 0],
+                started,
+            )
+            new = new.replace(**{name: x.reshape(getattr(params, name).shape) for name, x in fields.items()})
+            gain += more
+        return Update(-outputs["log_likelihood"].sum(), new, lax.stop_gradient(gain), jnp.bool_(False))

@@ -1,6 +1,6 @@
 """Counting the n-grams that occur, by sorting them.
 
-The same code runs on NumPy arrays and on tracers. NumPy sorts some fifty times faster than XLA does on a CPU, and can
+The same code runs on NumPy arrays and on tracers. NumPy sorts far faster than XLA does on a CPU, and can
 size the result by the n-grams seen; under a trace there is room for every one to be different.
 """
 
@@ -28,11 +28,13 @@ class Counts(NamedTuple):
     first_whole: Any  # (): the first entry with a whole context
 
 
-def _pack(columns: list[np.ndarray], bits: int) -> np.ndarray:
-    key = columns[0].astype(np.int64)
-    for column in columns[1:]:
-        key <<= bits
-        key |= column
+def _pack(columns: list[np.ndarray], bits: int, low: int) -> np.ndarray:
+    """Each row as one number with a digit of `bits` bits per column, from bit `low` on, as far as 64 bits reach."""
+    key = np.zeros(len(columns[0]), np.int64)
+    for place, column in enumerate(reversed(columns)):
+        shift = place * bits - low
+        if -bits < shift < 64:
+            key |= np.left_shift(column, shift, dtype=np.int64) if shift > 0 else column >> -shift
     return key
 
 
@@ -41,18 +43,19 @@ def _sort_rows(xp: Any, columns: list[Any], bits: int) -> Iterator[Any]:
     if xp is jnp:
         yield from lax.sort(columns, num_keys=len(columns), is_stable=False)
     elif len(columns) * bits < 64:
-        key = _pack(columns, bits)
+        key = _pack(columns, bits, 0)
         key.sort()
-        for later in reversed(range(len(columns))):
-            yield np.right_shift(key, later * bits, out=np.empty(len(key), np.int32), casting="unsafe") & (2**bits - 1)
+        for place in reversed(range(len(columns))):
+            yield np.right_shift(key, place * bits, out=np.empty(len(key), np.int32), casting="unsafe") & (2**bits - 1)
     else:
-        # A radix sort, last columns first. The position in the low bits keeps a pass stable, and tells where rows went.
-        rows = positions = np.arange(len(columns[0]), dtype=np.int32)
+        # A radix sort, low bits first. The position below them keeps a pass stable, and tells where the rows went.
+        rows = positions = np.arange(len(columns[0]))
         position_bits = len(rows).bit_length()
-        width = (63 - position_bits) // bits
-        for stop in range(len(columns), 0, -width):
-            key = _pack([_pack(columns[max(stop - width, 0) : stop], bits).take(rows), positions], position_bits)
-            key.sort()
+        for low in range(0, len(columns) * bits, 64 - position_bits):
+            key = _pack(columns, bits, low).take(rows)
+            key <<= position_bits
+            key |= positions
+            key.view(np.uint64).sort()
             key &= 2**position_bits - 1
             rows = rows.take(key)
         yield from (column.take(rows) for column in columns)
@@ -94,16 +97,13 @@ def _windows(xp: Any, data: Data, num_symbols: int, order: int, mark_first: bool
 
 
 def count(data: Data, num_symbols: int, order: int, pooled: bool) -> Counts:
-    """Count the n-grams of up to `order + 1` symbols; the shorter ones only where a sequence starts, unless `pooled`."""
+    """Count the n-grams of up to `order + 1` symbols; unless `pooled`, shorter ones only where a sequence starts."""
     xp: Any = jnp if _inputs.is_traced(data) else np
     columns = _sort_rows(xp, _windows(xp, data, num_symbols, order, not pooled), num_symbols.bit_length())
-    is_first: Any = True
+    is_first: Any = None
     if not pooled:
         *others, marks = columns
         columns, is_first = iter(others), marks > 0
-
-    def tally(mask: Any, bounds: Any) -> Any:
-        return xp.diff(_before(xp, mask)[bounds])
 
     def changes(column: Any) -> Any:
         return xp.append(True, column[1:] != column[:-1])
@@ -112,13 +112,15 @@ def count(data: Data, num_symbols: int, order: int, pooled: bool) -> Counts:
     column = next(columns)
     bounds = xp.searchsorted(column, xp.arange(num_symbols + 1, dtype=np.int32))
     new, inside, nodes = changes(column), column < num_symbols, column + 1
-    initial = tally(inside & is_first, bounds)
+    initial = xp.diff(bounds if pooled else _before(xp, inside & is_first)[bounds]).astype(np.int32)
     starts, stops, totals = ([xp.zeros(1, np.int32)] for _ in range(3))
     symbols, contexts, counts, size, first = [], [], [], 0, 0
     for length, column in enumerate(columns, 1):
-        new, inside, first = new | changes(column), inside & (column < num_symbols), size
+        new |= changes(column)
+        inside &= column < num_symbols
+        first = size
         opens = new & inside
-        entries, seen = _before(xp, opens), _before(xp, inside if length == order else inside & is_first)
+        entries, seen = _before(xp, opens), _before(xp, inside if pooled or length == order else inside & is_first)
         edges = entries[bounds] + first
         starts.append(edges[:-1])
         stops.append(edges[1:])
@@ -131,6 +133,6 @@ def count(data: Data, num_symbols: int, order: int, pooled: bool) -> Counts:
         if size + num_symbols >= 2**30:
             raise ValueError(f"order must be lower for these data: at {order} they have more than 2**30 n-grams")
         nodes = entries + opens + (first + num_symbols)
-    by_context = (_join(xp, parts) for parts in (starts, stops, totals))
+    by_context = _join(xp, starts), _join(xp, stops), _join(xp, totals)
     by_entry = _join(xp, symbols, num_symbols), _join(xp, contexts), _join(xp, counts)
     return Counts(initial, *by_context, *by_entry, np.int32(first))

@@ -74,9 +74,8 @@ def fit(
 
 
 def _as_pseudocount(value: Any) -> Any:
-    value = _inputs.as_array("pseudocount", value) if value is None else float(value) if type(value) is int else value
-    value = _inputs.as_floats({"pseudocount": value})["pseudocount"]
-    _inputs.check_shape("pseudocount", value, ())
+    _inputs.check_shape("pseudocount", _inputs.as_array("pseudocount", value), ())
+    value = _inputs.as_floats({"pseudocount": float(value) if isinstance(value, int) else value})["pseudocount"]
     nonnegative.check("pseudocount", value)
     return value
 

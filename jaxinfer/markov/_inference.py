@@ -12,9 +12,12 @@ from jaxinfer.distributions._discrete import pick
 from jaxinfer.markov._params import Data, Params, accept_data, accept_params, nan_unless
 from jaxinfer.markov._tree import Factors, as_tree, histogram, walk
 
+# A gradient is taken through counts if their table has at most this many entries for each step of a sequence.
+COUNTS_PER_STEP = 32
+
 
 def _gather(factors: Factors, neutral: float) -> Array:
-    return jnp.where(factors.present, factors.probs[factors.index], neutral)
+    return jnp.where(factors.present, factors.probs[factors.indices], neutral)
 
 
 @jax.custom_jvp
@@ -26,9 +29,9 @@ def _log_product(factors: Factors) -> Array:
 def _log_product_jvp(primals: tuple[Factors], tangents: tuple[Factors]) -> tuple[Array, Array]:
     # Autodiff would add 1 / p to the gradient once per step, and that running sum loses every digit on a long text.
     (factors,), change = primals, tangents[0].probs
-    (batch, length), size = factors.index.shape, len(factors.probs)
-    if batch == 1 or size <= length:
-        counts = jax.vmap(histogram, (0, 0, None))(factors.index, factors.present, size)
+    (batch, length), size = factors.indices.shape, len(factors.probs)
+    if size <= length * (COUNTS_PER_STEP if batch == 1 else 1):
+        counts = jax.vmap(histogram, (0, 0, None))(factors.indices, factors.present, size)
         slopes = counts.astype(change.dtype) / jnp.where(counts > 0, factors.probs, 1) * change
     else:
         slopes = _gather(factors._replace(probs=change), 0) / _gather(factors, 1)

@@ -10,16 +10,16 @@ from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._numerics.compile import compiled
-from jaxinfer.markov._params import Params, accept_params, nan_unless
+from jaxinfer.markov._params import Params, SparseTransitions, accept_params, nan_unless
 from jaxinfer.markov._tree import Sparse, Tree, as_tree
 
 # Chains with up to this many contexts are solved by elimination, which takes cubic time, and larger ones by iteration.
 MOST_ELIMINATED = 4096
 # The states that are eliminated between two matrix products.
 BLOCK = 32
-# An iteration ends when its change, summed over the contexts, is this many rounding errors; two starts must then agree
-# to the second figure.
-SETTLED, AGREED, MOST_STEPS = 4, 1024, 10_000
+# An iteration ends when its change is `SETTLED` rounding errors, or has not halved in `PATIENCE` steps. It has failed
+# if the change is then above `NOISE` rounding errors, or if two starts end more than `AGREED` of them apart.
+SETTLED, NOISE, AGREED, PATIENCE = 2, 32, 512, 100
 
 
 def stationary_distribution(params: Params, *, joint: bool = False) -> Array:
@@ -28,7 +28,7 @@ def stationary_distribution(params: Params, *, joint: bool = False) -> Array:
     A periodic chain gives the average over its cycle. A reducible one has many stationary laws, and gives the one that
     it reaches from its start. Up to 4,096 contexts (`V ** order`), the method is that of Grassmann, Taksar and Heyman,
     an elimination without subtractions, so small entries and nearly reducible chains keep their relative accuracy.
-    Larger chains are iterated, and must have one stationary law and reach it in 10,000 steps.
+    Larger chains are iterated, and must have one stationary law and halve their distance to it every 100 steps.
 
     Args:
         params: The chain.
@@ -42,20 +42,21 @@ def stationary_distribution(params: Params, *, joint: bool = False) -> Array:
 
     Example:
         >>> weather = Params([0.5, 0.5], [[0.9, 0.1], [0.5, 0.5]])
-        >>> print(stationary_distribution(weather).round(2))
-        [0.83 0.17]
+        >>> print("{:.4f} {:.4f}".format(*stationary_distribution(weather)))
+        0.8333 0.1667
     """
     params = accept_params(params)
     if joint not in (True, False):
         raise ValueError(f"joint must be True or False, but got {joint!r}")
     contexts = params.num_symbols**params.order
-    if joint and params.order > 1 and contexts > MOST_ELIMINATED and not hasattr(params.transition_matrix, "shape"):
+    sparse = isinstance(params.transition_matrix, SparseTransitions)
+    if joint and sparse and params.order > 1 and contexts > MOST_ELIMINATED:
         raise ValueError(f"joint must be False for a sparse chain with more than {MOST_ELIMINATED} contexts")
     result = _stationary(params, bool(joint))
     if _inputs.gave_nan(result, params):
         raise ValueError(
-            f"params has {contexts} contexts, so its stationary distribution is found by iteration, but the chain is "
-            "reducible or mixes too slowly for that; a larger pseudocount makes it mix faster"
+            f"params has over {MOST_ELIMINATED} contexts, so its stationary distribution is found by iteration, but "
+            "the chain is reducible or mixes too slowly for that; a larger pseudocount makes it mix faster"
         )
     return result
 
@@ -73,7 +74,7 @@ def _stationary(params: Params, joint: bool) -> Array:
     elif isinstance(tree, Sparse):
         return _iterate_sparse(tree)
     else:
-        law = _iterate_dense(_tabulate(tree, size)[1])
+        law = _iterate_dense(*_tabulate(tree, size))
     return law.reshape((size,) * order) if joint else law.reshape(-1, size).sum(0)
 
 
@@ -118,7 +119,7 @@ def _eliminate(start: Array, matrix: Array) -> Array:
             return (rows, columns, kept & (others | (outflow == 0))), (entries, exits, outflow)
 
         rows, columns = (lax.dynamic_slice_in_dim(matrix, first, block, axis) for axis in (0, 1))
-        (*_, kept), (entries, exits, outflows) = lax.scan(remove, (rows, columns.T, kept), jnp.arange(block))
+        (_, _, kept), (entries, exits, outflows) = lax.scan(remove, (rows, columns.T, kept), jnp.arange(block))
         return (matrix + entries.T @ exits, kept), (entries[:, :-1], outflows)
 
     (matrix, kept), steps = lax.scan(remove_block, (matrix, jnp.ones(size, bool)), states[::block])
@@ -140,14 +141,21 @@ def _eliminate(start: Array, matrix: Array) -> Array:
 
 def _settle(step: Callable[[Array], Array], x: Array) -> Array:
     """The fixed point of `step` from `x`, or NaN. Each step goes part of the way, so that cycles die out."""
+    eps = jnp.finfo(x.dtype).eps
 
-    def advance(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
-        x, _, count = state
+    def advance(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
+        x, _, record, waited = state
         change = step(x) - x
-        return x + 0.75 * change, jnp.abs(change).sum() > SETTLED * jnp.finfo(x.dtype).eps * jnp.abs(x).sum(), count + 1
+        x += 0.75 * change
+        errors = _divide(jnp.abs(change).sum(), jnp.abs(x).sum()) / eps
+        halved = errors < record / 2
+        return x, errors, jnp.where(halved, errors, record), jnp.where(halved, 0, waited + 1)
 
-    x, moving, _ = lax.while_loop(lambda s: s[1] & (s[2] < MOST_STEPS), advance, (x, jnp.bool_(True), jnp.int32(0)))
-    return nan_unless(~moving, x)
+    endless = jnp.full((), jnp.inf, x.dtype)
+    x, errors, _, _ = lax.while_loop(
+        lambda state: (state[1] > SETTLED) & (state[3] < PATIENCE), advance, (x, endless, endless, jnp.int32(0))
+    )
+    return nan_unless(errors <= NOISE, x)
 
 
 def _fixed_point(step: Callable[[Array], Array], guesses: Array) -> Array:
@@ -167,28 +175,44 @@ def _fixed_point(step: Callable[[Array], Array], guesses: Array) -> Array:
     return lax.custom_root(lambda x: step(x) - x, guesses[0], solve, tangent_solve)
 
 
-def _guesses(size: int, dtype: Any) -> Array:
-    """Two laws that weigh any set of states differently: the uniform one, and an irregular one on a few states."""
-    peaks = jax.random.uniform(jax.random.key(0), (size,), dtype) ** (size / 16)
-    return jnp.stack([jnp.full(size, 1 / size, dtype), peaks / peaks.sum()])
+def _peaks(allowed: Array, dtype: Any) -> Array:
+    """An irregular law on a few of the `allowed` states. It weighs any set of states unlike the uniform law."""
+    heights = jnp.where(allowed, jax.random.uniform(jax.random.key(0), allowed.shape, dtype), 0)
+    heights = _divide(heights, heights.max()) ** jnp.maximum(allowed.sum().astype(dtype) / 16, 1)
+    return _divide(heights, heights.sum())
 
 
-def _iterate_dense(rows: Array) -> Array:
+def _iterate_dense(start: Array, rows: Array) -> Array:
     def step(law: Array) -> Array:
         law = (law[:, None] * rows).reshape(rows.shape[1], -1).sum(0)
         return law / law.sum()
 
-    return _fixed_point(step, _guesses(len(rows), rows.dtype))
+    irregular = (start + _peaks(jnp.ones(len(rows), bool), rows.dtype)) / 2
+    return _fixed_point(step, jnp.stack([jnp.full_like(start, 1 / len(start)), irregular]))
+
+
+def _segment_sum(x: Array, segments: Array) -> Array:
+    """Sums that are free of the drift of a running sum: the terms' leading bits add exactly, and the rest are tiny."""
+
+    def add(terms: Array) -> Array:
+        return jax.ops.segment_sum(terms, segments, len(x))
+
+    limits, values = jnp.finfo(x.dtype), lax.stop_gradient(x)
+    bounds = jnp.maximum(4 * limits.eps * add(jnp.abs(values)), limits.tiny)
+    units = (bounds.view(f"int{limits.bits}") >> limits.nmant << limits.nmant).view(x.dtype)[segments]  # powers of two
+    leading = jnp.round(values / units) * units
+    return add(leading) + add(x - leading)
 
 
 def _iterate_sparse(tree: Sparse) -> Array:
     """Iterate the chance that the history ends with each stored context, of any length. Node 0 is the empty one."""
     table, size = tree.table, len(tree.initial_probs)
     contexts, entries = (jnp.arange(len(x), dtype=jnp.int32) for x in (table.starts, table.symbols))
-    owners = jnp.zeros_like(entries).at[jnp.where(table.starts < table.stops, table.starts, len(entries))]
-    owners = lax.cummax(owners.set(contexts, mode="drop"))
-    real = jnp.pad(table.symbols < size, (1 + size, 0))
-    parents, symbols = (jnp.pad(x, (1 + size, 0)) for x in (owners, table.symbols))
+    firsts = jnp.where(table.starts < table.stops, table.starts, len(entries))
+    owners = lax.cummax(jnp.zeros_like(entries).at[firsts].set(contexts, mode="drop"))
+    by_entry = (table.symbols < size, owners, table.symbols, table.probs - table.unseen_probs[owners])
+    to_nodes = (1 + size, max(len(contexts) - 1 - size - len(entries), 0))
+    real, parents, symbols, excess = (jnp.pad(x, to_nodes) for x in by_entry)
 
     # The link of an n-gram is the node that is left without its oldest symbol, which was seen too.
     def lengthen(_: Array, state: tuple[Array, Array]) -> tuple[Array, Array]:
@@ -198,14 +222,13 @@ def _iterate_sparse(tree: Sparse) -> Array:
 
     singles = jnp.zeros_like(parents).at[1 : 1 + size].set(1)
     links, lengths = lax.fori_loop(0, tree.depth, lengthen, (jnp.zeros_like(parents), singles))
-    excess = jnp.pad(table.probs - table.unseen_probs[owners], (1 + size, 0))
     stored = (lengths[: len(contexts)] > 0) & (lengths[: len(contexts)] <= tree.depth)
 
     def by_suffix(x: Array, length: int) -> Array:
         """For every node, the sum of `x` over the nodes of `length` symbols that end with it."""
 
         def shorten(i: Array, x: Array) -> Array:
-            return x.at[links[: len(x)]].add(jnp.where(lengths[: len(x)] == length - i, x, 0))
+            return x + _segment_sum(jnp.where(lengths[: len(x)] == length - i, x, 0), links[: len(x)])
 
         return lax.fori_loop(0, tree.depth, shorten, jnp.where(lengths[: len(x)] == length, x, 0))
 
@@ -215,5 +238,8 @@ def _iterate_sparse(tree: Sparse) -> Array:
         law = by_suffix(law[parents] * excess, tree.depth + 1)[: len(law)] + floors[parents[: len(law)]]
         return jnp.where(stored, law, 0) / law[1 : 1 + size].sum()
 
-    guesses = jnp.pad(_guesses(size, excess.dtype), [(0, 0), (1, len(contexts) - 1 - size)])
+    # One guess is spread over all contexts, which are mostly unseen, and the other starts among those seen.
+    uniform = jnp.where(singles[: len(contexts)] > 0, 1 / size, 0).astype(excess.dtype)
+    seen = by_suffix(_peaks(lengths[: len(contexts)] == tree.depth, excess.dtype), tree.depth)
+    guesses = jnp.stack([uniform, jnp.where(seen.any(), jnp.where(stored, seen, 0), uniform)])
     return _fixed_point(step, guesses)[1 : 1 + size]

@@ -19,10 +19,10 @@ CHUNK = 128
 
 
 class Factors(NamedTuple):
-    """Some of the factors of a probability: `probs[index]`, where `present`."""
+    """Some of the factors of a probability: `probs[indices]`, where `present`."""
 
     probs: Array
-    index: Array  # (B, T)
+    indices: Array  # (B, T)
     present: Array  # (B, T)
 
 

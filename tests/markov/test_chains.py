@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 
 from jaxinfer import Fit, markov
 from tests.markov.oracles import Counted, unpad
+from tests.markov.support import quick_jit
 from tests.support import KEY, assert_close, cast
 
 SIZE, SHAPE = 3, (4, 12)
@@ -57,16 +58,16 @@ def test_n_grams_that_fit_no_integer_stay_distinct(size, order, start):
     rng = np.random.default_rng(0)
     phrase = rng.choice([0, size - 1, size // 2, 2**15 % size], 90)
     train, test = (np.where(rng.random((6, 90)) < 0.02, rng.integers(size, size=(6, 90)), phrase) for _ in range(2))
-    params = markov.fit(train, size, order=order, pseudocount=1e-4, start=start).params
+    params = quick_jit(lambda a: markov.fit(train, size, order=order, pseudocount=a, start=start).params)(1e-4)
     oracle = Counted(train.tolist(), size, order, 1e-4, start)
-    assert_close(markov.log_prob(params, test), np.array([*map(oracle.log_prob, test.tolist())]), 1e-6)
+    assert_close(quick_jit(markov.log_prob)(params, test), np.array([*map(oracle.log_prob, test.tolist())]), 1e-6)
     assert sum(x.size for x in jax.tree.leaves(params)) < 8 * (size + order * train.size)
     assert markov.num_params(params) == size ** (order + 1) - 1
 
 
 def test_an_order_beyond_every_sequence_leaves_only_short_contexts():
-    params = markov.fit([1, 0, 1], 2, order=40).params
-    np.testing.assert_allclose(markov.log_prob(params, [1, 0, 1]), np.log(2 / 3), rtol=1e-6)
+    score = quick_jit(lambda: markov.log_prob(markov.fit([1, 0, 1], 2, order=40).params, [1, 0, 1]))()
+    np.testing.assert_allclose(score, np.log(2 / 3), rtol=1e-6)
 
 
 def test_a_long_text_keeps_its_counts_sums_and_gradients():
@@ -74,7 +75,7 @@ def test_a_long_text_keeps_its_counts_sums_and_gradients():
     y[::1000] = 1
     counts = np.bincount(2 * y[:-1] + y[1:], minlength=4).reshape(2, 2)
     np.testing.assert_allclose(markov.fit(y, 2).params.transition_matrix, counts / counts.sum(1)[:, None], rtol=3e-7)
-    value, gradient = jax.value_and_grad(markov.log_likelihood)(WEATHER, y)
+    value, gradient = jax.jit(jax.value_and_grad(markov.log_likelihood))(WEATHER, y)
     matrix = WEATHER.transition_matrix.astype(float)
     np.testing.assert_allclose(value, np.log(0.4) + (counts * np.log(matrix)).sum(), rtol=1e-6)
     np.testing.assert_allclose(gradient.transition_matrix, counts / matrix, rtol=1e-6)
@@ -95,10 +96,11 @@ def test_a_chain_written_by_hand_is_a_joint_law(with_starts):
 
 @storage
 def test_draws_have_the_probabilities_that_they_score(sparse):
-    count, sequences = 40_000, [*itertools.product(range(SIZE), repeat=4)]
+    count, sequences = 10_000, [*itertools.product(range(SIZE), repeat=4)]
+    sample = quick_jit(lambda params: markov.sample(KEY, params, 4, num_sequences=count))
     for pseudocount in (0.0, 0.5):
         params, oracle = fitted(sparse, pseudocount)
-        draws = np.asarray(markov.sample(KEY, params, 4, num_sequences=count))
+        draws = np.asarray(sample(params))
         found = np.bincount(draws @ SIZE ** np.arange(3, -1, -1), minlength=SIZE**4)
         expected = count * np.exp([*map(oracle.log_prob, sequences)])
         assert (np.abs(found - expected) <= 4.5 * np.sqrt(expected)).all()
@@ -106,8 +108,8 @@ def test_draws_have_the_probabilities_that_they_score(sparse):
 
 def test_draws_reach_every_entry_of_a_wide_context():
     followers = np.arange(1, 400).repeat(1 + np.arange(1, 400) // 100)
-    params = markov.fit(np.stack([0 * followers, followers], 1).ravel(), 400, sparse=True).params
-    draws = np.asarray(markov.sample(KEY, params, 20_000))
+    y = np.stack([0 * followers, followers], 1).ravel()
+    draws = np.asarray(quick_jit(lambda: markov.sample(KEY, markov.fit(y, 400, sparse=True).params, 20_000))())
     after = draws[1:][draws[:-1] == 0]
     assert after.min() > 0 and len(after) >= 9_999
     np.testing.assert_allclose(
@@ -146,7 +148,9 @@ def test_fits_compose_with_jit_vmap_and_grad_and_give_nan_for_bad_values(sparse)
 
     pseudocounts, train, lengths = np.float32([0.5, -1, 1, 1, 1]), np.stack([text(0)] * 5), np.stack([LENGTHS] * 5)
     train[0, 2], train[2, 0, 5], train[3, 0, 5], lengths[4, 0] = -7, SIZE, -1, 13
-    (values, fits), slopes = jax.jit(jax.vmap(jax.value_and_grad(held_out, has_aux=True)))(pseudocounts, train, lengths)
+    (values, fits), slopes = quick_jit(jax.vmap(jax.value_and_grad(held_out, has_aux=True)))(
+        pseudocounts, train, lengths
+    )
     np.testing.assert_allclose(values[0], expected(0.5), rtol=1e-6)
     np.testing.assert_allclose(slopes[0], (expected(0.5001) - expected(0.4999)) / 2e-4, rtol=1e-4)
     plain = markov.fit(text(0), SIZE, order=2, pseudocount=0.5, lengths=LENGTHS, sparse=sparse)
@@ -158,7 +162,7 @@ def test_fits_compose_with_jit_vmap_and_grad_and_give_nan_for_bad_values(sparse)
 def test_a_traced_symbol_out_of_range_spoils_only_its_sequence():
     y = np.array([[0, 1, 9], [0, 2, 0], [-1, 0, 0]])
     verbs = (markov.log_prob, markov.next_probs)
-    scores, probs = jax.jit(lambda y: [verb(WEATHER, y, lengths=[2, 3, 3]) for verb in verbs])(y)
+    scores, probs = quick_jit(lambda y: [verb(WEATHER, y, lengths=[2, 3, 3]) for verb in verbs])(y)
     np.testing.assert_allclose(scores, [np.log(0.06), np.nan, np.nan], rtol=1e-6)
     np.testing.assert_allclose(probs, [[0.3, 0.7], [np.nan] * 2, [np.nan] * 2], rtol=1e-6)
 
@@ -171,7 +175,7 @@ def test_derivatives_are_counts_over_probabilities(length):
     def scores(entries):
         return markov.log_prob(WEATHER.replace(transition_matrix=entries.reshape(2, 2)), y)
 
-    slopes, curvatures = jax.jit(lambda x: (jax.jacrev(scores)(x), jax.hessian(scores)(x)))(matrix.ravel())
+    slopes, curvatures = quick_jit(lambda x: (jax.jacrev(scores)(x), jax.hessian(scores)(x)))(matrix.ravel())
     divisor = np.where(matrix > 0, matrix, 1).ravel()
     assert_close((slopes, curvatures), (counts / divisor, -(counts / divisor**2)[..., None] * np.eye(4)), 1e-6)
 

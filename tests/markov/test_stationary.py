@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from jaxinfer import markov
 from tests.markov.oracles import iterated, long_run
+from tests.markov.support import quick_jit
 from tests.support import assert_close
 
 
@@ -40,11 +41,12 @@ def test_a_law_that_spans_more_than_float32_does_not_overflow(seed):
 
 
 def test_higher_orders_give_the_law_of_a_symbol_or_of_a_context():
-    y = np.random.default_rng(0).integers(3, size=30)
-    dense, sparse = (markov.fit(y, 3, order=2, pseudocount=0.1, sparse=flag).params for flag in (False, True))
-    expected = iterated(np.asarray(dense.transition_matrix, float))
-    assert_close(markov.stationary_distribution(dense, joint=True), expected, 1e-6)
-    assert_close(markov.stationary_distribution(sparse), expected.sum(0), 1e-6)
+    matrix = normalized(np.random.default_rng(0).random((3, 3, 3)))
+    law = quick_jit(lambda p: markov.stationary_distribution(p, joint=True))(markov.Params(matrix[0, 0], matrix))
+    assert_close(law, iterated(matrix.astype(float)), 1e-6)
+    y = [0, 0, 1, 2, 0, 0, 1, 2]
+    law = quick_jit(lambda: markov.stationary_distribution(markov.fit(y, 3, order=2, sparse=True).params))()
+    np.testing.assert_allclose(law, [0.5, 0.25, 0.25], rtol=1e-6)
     np.testing.assert_array_equal(markov.stationary_distribution(markov.Params([1, 0], [0.25, 0.75])), [0.25, 0.75])
 
 
@@ -53,12 +55,12 @@ def test_the_derivative_is_that_of_the_closed_form():
         a, b = rates
         return markov.stationary_distribution(markov.Params([1.0, 0.0], [[1 - a, a], [b, 1 - b]]))[0]
 
+    slope = quick_jit(jax.grad(first))
     for a, b in ((0.1, 0.3), (1e-9, 3e-9), (0.0, 0.5)):
-        assert_close(jax.jit(jax.grad(first))(np.float32([a, b])), np.array([-b, a]) / (a + b) ** 2, 1e-5)
+        assert_close(slope(np.float32([a, b])), np.array([-b, a]) / (a + b) ** 2, 1e-5)
 
 
-@pytest.mark.parametrize("sparse", [False, True], ids=["dense", "sparse"])
-def test_a_large_chain_is_iterated_and_differentiated(sparse):
+def test_a_large_sparse_chain_is_iterated_and_differentiated():
     y = np.random.default_rng(0).zipf(1.5, 3000) % 17
 
     def fit(pseudocount, sparse):
@@ -68,16 +70,29 @@ def test_a_large_chain_is_iterated_and_differentiated(sparse):
         return iterated(np.asarray(fit(pseudocount, False).transition_matrix, float), 100).sum((0, 1))
 
     def first(pseudocount):
-        law = markov.stationary_distribution(fit(pseudocount, sparse))
+        law = markov.stationary_distribution(fit(pseudocount, True))
         return law[1], law
 
-    slope, law = jax.jit(jax.grad(first, has_aux=True))(0.1)
+    slope, law = quick_jit(jax.grad(first, has_aux=True))(0.1)
     assert_close(law, expected(0.1), 1e-5)
     np.testing.assert_allclose(slope, (expected(0.101) - expected(0.099))[1] / 0.002, rtol=1e-3)
 
 
-def test_a_large_chain_that_does_not_mix_is_refused():
+def test_a_large_dense_chain_is_iterated_unless_it_does_not_mix():
+    matrix = normalized(np.random.default_rng(0).random((18,) * 4) ** 4)
+    law = markov.stationary_distribution(markov.Params(np.full(18, 1 / 18), matrix))
+    assert_close(law, iterated(matrix.astype(float), 100).sum((0, 1)), 1e-6)
     halves = np.arange(18) // 9
     weights = np.broadcast_to(np.where(halves[:, None] == halves, 1, 1e-9), (18,) * 4)
     with pytest.raises(ValueError, match="reducible or mixes too slowly"):
         markov.stationary_distribution(markov.Params(np.full(18, 1 / 18), normalized(weights)))
+
+
+def test_a_large_vocabulary_keeps_the_accuracy_of_its_sums():
+    size, y = 9000, np.random.default_rng(0).zipf(1.2, 500) % 9000
+    expected, rows = np.full(size, 1 / size), np.bincount(y[:-1], minlength=size) + size * 1e-3
+    for _ in range(200):
+        shares = expected / rows
+        expected = np.bincount(y[1:], shares[y[:-1]], size) + 1e-3 * shares.sum()
+    law = quick_jit(lambda: markov.stationary_distribution(markov.fit(y, size, pseudocount=1e-3).params))()
+    assert np.abs(law - expected).sum() < 1e-6

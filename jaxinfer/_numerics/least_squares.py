@@ -17,7 +17,7 @@ from jaxinfer._numerics.batching import everywhere
 from jaxinfer._numerics.factor import reciprocal
 
 # A block holds about this many numbers, but at least so many rows for each column.
-BLOCK_ENTRIES, ROWS_PER_COLUMN = 2**16, 16
+BLOCK_ENTRIES, ROWS_PER_COLUMN = 2**16, 32
 # Variation is not resolved if it is under these multiples of `eps`: of a column's size, which the rounding of the data
 # can explain, or of its spread, which that of the factorisation can.
 DATA_ROUNDINGS, SOLVER_ROUNDINGS = 0.5, 6
@@ -43,6 +43,11 @@ def precise_dot(a: Array, b: Array) -> Array:
     unit = jnp.maximum(leading(jnp.abs(products).sum(-1, keepdims=True), 0) * (2 * info.eps), info.tiny)
     coarse = jnp.round(products / unit) * unit
     return coarse.sum(-1) + (products - coarse + (a_high * (b - b_high) + (a - a_high) * b)).sum(-1)
+
+
+def inner_products(a: Array, b: Array) -> Array:
+    """`a @ b.T` for long rows. XLA:CPU adds the terms of a tiny result one by one, which loses digits; a sum does not."""
+    return (a[:, None] * b).sum(-1) if min(len(a), len(b)) < 4 and len(a) * len(b) < 32 else a @ b.T
 
 
 class _Rows(NamedTuple):
@@ -85,7 +90,7 @@ def _by_cholesky(gram: Array, squares: Array, floors: Array) -> tuple[Array, Arr
     root = lax.linalg.triangular_solve(lower, eye, left_side=True, lower=True).T
     inflation = (root**2).sum(1)
     # The correction squares the error `eps * condition`, which matches QR's `eps * sqrt(condition)` up to this bound.
-    accurate = (jnp.linalg.norm(inflation) < eps ** (-2 / 3)) & (inflation @ (floors * scale[:, 0] ** 2) < 1)
+    accurate = (inflation @ inflation < eps ** (-4 / 3)) & (inflation @ (floors * scale[:, 0] ** 2) < 1)
     root *= scale
     return root, root @ (root.T @ gram[:size, size:]), accurate
 
@@ -106,7 +111,7 @@ def _by_qr(rows: _Rows, intercept: bool, penalty: Array | None, squares: Array, 
     floors += (SOLVER_ROUNDINGS * eps) ** 2 * squares
     norms = (x**2).sum(0)
     scale = reciprocal(jnp.sqrt(norms), norms > floors)
-    left, values, right = jnp.linalg.svd(x * scale, full_matrices=False)
+    left, values, right = jnp.linalg.svd(jnp.nan_to_num(x * scale), full_matrices=False)
     resolved = values**2 > jnp.maximum(right**2 @ (floors * scale**2), (eps * values[0]) ** 2)
     root = scale[:, None] * right.T * reciprocal(values, resolved)
     return root, root @ (left.T @ y)
@@ -146,11 +151,11 @@ def solve(
         """Near enough the mean: the column of ones takes up the rest."""
         if not intercept:
             return jnp.zeros_like(a[0])
-        return lax.stop_gradient(a.mean(0) if weights is None else weights @ a / weights.sum())
+        return lax.stop_gradient(a.mean(0) if weights is None else (weights[:, None] * a).sum(0) / weights.sum())
 
     rows = _Rows(x, y, weights, center(x[: len(y)]), center(y), window)
     size, x_center = window * x.shape[1], jnp.tile(rows.x_center, window)
-    moments = rows.map(lambda columns, weights: (columns * weights) @ columns.T).sum(0)
+    moments = rows.map(lambda columns, weights: inner_products(columns * weights, columns)).sum(0)
     count, products = moments[0, 0], moments[1:, 1:] if penalty is None else moments[1:, 1:] + penalty
     means = moments[0, 1:] / count * intercept
     gram = products - count * means[:, None] * means
@@ -161,14 +166,17 @@ def solve(
     fixed_gram, fixed_penalty, squares, floors = lax.stop_gradient((gram, penalty, squares, floors))
     *fast, accurate = _by_cholesky(fixed_gram, squares, floors)
     root, first = lax.cond(
-        everywhere(accurate | ~jnp.isfinite(fixed_gram).all()),
+        everywhere(accurate),
         lambda: tuple(fast),
         lambda: _by_qr(fixed_rows, intercept, fixed_penalty, squares, floors),
     )
 
+    # The constant is taken out first: one left in the residuals would swamp their correlation with the regressors.
+    level = lax.stop_gradient(means[size:] - means[:size] @ first)
+    to_residuals = jnp.concatenate([-level[None], -first, jnp.eye(y.shape[1], dtype=y.dtype)]).T
+
     def correlate(columns: Array, weights: Array) -> Array:
-        residuals = jnp.concatenate([jnp.zeros_like(first[:1]), -first, jnp.eye(y.shape[1], dtype=y.dtype)]).T @ columns
-        return (columns @ (residuals * weights).T)[: 1 + size]
+        return inner_products(columns, to_residuals @ columns * weights)[: 1 + size]
 
     sums = rows.map(correlate).sum(0)
     slope = sums[1:] - means[:size, None] * sums[0]
@@ -177,6 +185,6 @@ def solve(
     coefficients = first + lax.custom_linear_solve(
         lambda a: gram[:size, :size] @ a, slope, lambda _, b: root @ (root.T @ b), symmetric=True
     )
-    level = (sums[0] / count - means[:size] @ (coefficients - first)) * intercept
+    level += (sums[0] / count - means[:size] @ (coefficients - first)) * intercept
     terms = jnp.concatenate([coefficients, rows.y_center[None], level[None]]).T
     return Solution(coefficients, precise_dot(terms, jnp.concatenate([-x_center, jnp.ones(2, y.dtype)])))

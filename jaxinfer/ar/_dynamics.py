@@ -48,18 +48,18 @@ def _solve(params: Params) -> _Stationary:
     eye = jnp.eye(len(power), dtype=power.dtype)
 
     def double(state: tuple[Array, Array, Array], _: None) -> tuple[tuple[Array, Array, Array], Array]:
-        power, cov, basis = state
-        lower = jnp.linalg.qr(jnp.concatenate([eye, lax.stop_gradient(power).T]), "r").T
+        excess, cov, basis = state  # the power less the identity, which keeps the digits of a root near one
+        lower = jnp.linalg.qr(jnp.concatenate([eye, eye + lax.stop_gradient(excess).T]), "r").T
 
         def undo(a: Array) -> Array:
             return lax.linalg.triangular_solve(lower, a, left_side=True, lower=True)
 
-        moved = undo(power)
-        cov, power = undo(undo(cov).T) + moved @ cov @ moved.T, moved @ lower
-        power = power @ power
-        return (power, cov, basis @ lower), (power**2).sum()
+        excess, cov = undo(excess @ lower), undo(undo(cov).T)
+        cov += (eye + excess) @ cov @ (eye + excess).T
+        excess = 2 * excess + excess @ excess
+        return (excess, cov, basis @ lower), ((eye + excess) ** 2).sum()
 
-    (_, cov, basis), squares = lax.scan(double, (power, cov, eye), length=info.nmant + 1)
+    (_, cov, basis), squares = lax.scan(double, (power - eye, cov, eye), length=info.nmant + 1)
     decays = squares[info.nmant - MARGIN - 1] < 0.25
 
     terms = jnp.concatenate([eye[None, :size, :size], -scaled.coefficients])

@@ -9,10 +9,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer._fitting import Update
-from jaxinfer._numerics import factor, least_squares
+from jaxinfer._numerics import least_squares
 from jaxinfer.ar import _gaps, _recursion
 from jaxinfer.ar._params import Data, Params, is_joint
-from jaxinfer.distributions import _gaussian
 from jaxinfer.lgssm import _em, _jobs
 
 
@@ -21,8 +20,8 @@ def floor_noise(cov: Array, data: Data) -> Array:
 
     That gives a density to a constant series and to one that others determine, and leaves any other as it is.
     """
-    y, info = lax.stop_gradient(data.y).reshape(1, -1, len(cov)), jnp.finfo(cov.dtype)
-    size = _recursion.observed_mean(jnp.abs(y), ~jnp.isnan(y) & data.active.reshape(1, -1, 1))[0]
+    y, info = lax.stop_gradient(data.y), jnp.finfo(cov.dtype)
+    size = jnp.nansum(jnp.abs(y), (0, 1)) / data.ends.sum().astype(y.dtype)
     # A feature that is always zero has no units.
     floors = (least_squares.DATA_ROUNDINGS * info.eps * jnp.where(size > 0, size, 1)) ** 2
     cov += jnp.diag(lax.stop_gradient(jnp.maximum(jnp.maximum(floors, info.tiny / info.eps) - jnp.diag(cov), 0)))
@@ -70,21 +69,23 @@ class Step:
         # From here on the change is the rounded one, which the offset makes up for.
         moved = _recursion.window_matrix(_recursion.with_order(new, 1).coefficients)
         moved -= _recursion.window_matrix(_recursion.with_order(params, 1).coefficients)
-        shifts = counts * (windows @ moved.T + least_squares.precise_dot(moved, center[:, None])[:, None])
+        shifts = counts * (windows @ moved.T + (center @ moved.T)[:, None])
         if "offset" in self.free:
             new = new.replace(offset=params.offset + (noise - shifts).sum((0, 1)) / count)
             shifts += counts * (new.offset - params.offset)
 
-        def scatter(errors: Array, matrix: Array) -> Array:
-            return jnp.einsum("bti,btj->ij", errors, errors) + matrix @ cov @ matrix.T
-
-        _, variances, inverse = _gaussian.decompose(params.noise_cov)
-        explained = inverse @ scatter(shifts, jnp.pad(moved, [(0, 0), (0, size)])) @ inverse.T
-        gain = jnp.diag(explained) @ factor.reciprocal(variances, variances > 0) / 2
+        # The new noise is `errors` on average, and `to_errors` maps a window and the old noise to it.
+        errors, to_errors = noise - shifts, jnp.concatenate([-moved, jnp.eye(size, dtype=cov.dtype)], 1)
+        # The fall of the sum of squares, as `(old - new) * (old + new)`, which does not cancel.
+        fall = _recursion.scatter(shifts, noise + errors) + moved @ (
+            2 * cov[:width, width:] - cov[:width, :width] @ moved.T
+        )
+        whitener = _recursion.whitener(params.noise_cov)
+        gain = jnp.vdot(whitener @ fall, whitener) / 2
         if "noise_cov" in self.free:
-            best = scatter(noise - shifts, jnp.concatenate([-moved, jnp.eye(size, dtype=cov.dtype)], 1)) / count
-            new = new.replace(noise_cov=floor_noise(jnp.where(used.any(), best, params.noise_cov), data))
-            gain += count * _em.cov_gain(variances, inverse @ new.noise_cov @ inverse.T)
+            best = (_recursion.scatter(errors, errors) + to_errors @ cov @ to_errors.T) / count
+            new = new.replace(noise_cov=floor_noise(jnp.where(counts.sum() > 0, best, params.noise_cov), data))
+            gain += count * _em.cov_gain(jnp.ones_like(params.offset), whitener @ new.noise_cov @ whitener.T)
         if is_joint(params):
             assert params.initial_mean is not None and params.initial_cov is not None
             started = (problem.ends > 0).astype(cov.dtype)[:, None]

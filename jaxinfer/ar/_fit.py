@@ -24,6 +24,7 @@ def fit(
     *,
     lengths: Any = None,
     intercept: bool = True,
+    allow_missing: bool = True,
     max_iters: int = 2000,
     tol: float | None = None,
     progress: bool | None = None,
@@ -41,6 +42,8 @@ def fit(
         order: The number of lags, from 0.
         lengths: `(B,)`, the length of each sequence in a padded batch; a scalar for one sequence.
         intercept: Whether to fit the offset; otherwise it is zero.
+        allow_missing: Whether `y` may have gaps. A trace cannot tell and so compiles EM too, which `False` spares; a
+            gap is then an error, or gives NaN under a trace.
         max_iters: As in `fit_em`, like `tol` and `progress`. They apply only where there are gaps.
         tol: See `fit_em`.
         progress: See `fit_em`.
@@ -51,16 +54,21 @@ def fit(
         [[[0.5]]]
     """
     order, plan = _inputs.as_count("order", order, 0), schedule("ar.fit", max_iters, tol, progress)
-    if not isinstance(intercept, bool | np.bool_):
-        raise ValueError(f"intercept must be True or False, and is static, but got {intercept!r}")
+    for name, flag in (("intercept", intercept), ("allow_missing", allow_missing)):
+        if not isinstance(flag, bool | np.bool_):
+            raise ValueError(f"{name} must be True or False, and is static, but got {flag!r}")
     y = _inputs.as_floats({"y": _inputs.as_array("y", y) if y is None else y}, ("y",))["y"]
     data, gaps = accept_data(y, lengths)
+    if gaps is not False and not allow_missing:
+        _inputs.check_sequence_values("y", y, data.lengths, missing=False)
+        gaps = False
     _check_enough(data, order, gaps)
+    step = _em.Step(frozenset({"coefficients", "noise_cov", *(["offset"] if intercept else [])}))
     if gaps is None:
-        return _fit_either_way(data, order, bool(intercept), plan)
+        return _fit_either_way(data, order, step, plan)
     result = _least_squares(data, order, bool(intercept), gaps)
     if gaps:
-        result = _integrate_gaps(result.params, data, bool(intercept), plan)
+        result = _without_history(iterate(step, [result.params], data, _count_observations(data), plan))
     if _inputs.gave_nan(result.loss, data):
         raise ValueError(f"y is too large: its squares overflow {y.dtype}. Give it in larger units")
     return result
@@ -115,15 +123,14 @@ def _least_squares(data: Data, order: int, intercept: bool, gaps: bool | None) -
     solution = least_squares.solve(joined, joined[order:], weights, window=order, intercept=intercept)
     unknown: Any = None
     params = Params(_recursion.from_window_matrix(solution.coefficients.T), solution.intercept, unknown)
-    errors, counts = _recursion.residuals(params, y, data.active), jnp.maximum(data.ends - order, 0)
-    cov = _em.floor_noise(jnp.einsum("bti,btj->ij", errors, errors) / counts.sum().astype(y.dtype), data)
+    errors, counts = _recursion.residuals(params, y, data.ends), jnp.maximum(data.ends - order, 0)
+    cov = _em.floor_noise(_recursion.scatter(errors, errors) / counts.sum().astype(y.dtype), data)
     loss = -_recursion.noise_log_density(cov, errors, counts).sum()
     return Fit(params.replace(noise_cov=cov), loss, loss[None], jnp.int32(1), jnp.isfinite(loss))
 
 
-def _integrate_gaps(start: Params, data: Data, intercept: bool, plan: Schedule) -> Fit[Params]:
-    free = frozenset({"coefficients", "noise_cov", *["offset"] * intercept})
-    result = iterate(_em.Step(free), [start], data, _count_observations(data), plan)
+def _without_history(result: Fit[Params]) -> Fit[Params]:
+    """Give EM's result the shape of the closed form's, since a trace must have one shape for both."""
     return result._replace(loss_history=result.loss[None])
 
 
@@ -139,17 +146,16 @@ def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Arra
     )
 
 
-@compiled("order", "intercept", "plan")
-def _fit_either_way(data: Data, order: int, intercept: bool, plan: Schedule) -> Fit[Params]:
+@compiled("order", "step", "plan")
+def _fit_either_way(data: Data, order: int, step: _em.Step, plan: Schedule) -> Fit[Params]:
     """`fit` when only the compiled program can tell whether there are gaps."""
-    closed, missing = _least_squares(data, order, intercept, None), jnp.isnan(data.y).any()
+    closed, missing = _least_squares(data, order, "offset" in step.free, None), jnp.isnan(data.y).any()
 
     def incomplete() -> Fit[Params]:
-        if plan.tol == 0:
-            return select(missing, _integrate_gaps(closed.params, data, intercept, plan), closed)
         # The driver would refuse a derivative while tracing, even for data that turn out complete.
-        result = _integrate_gaps(*lax.stop_gradient((closed.params, data)), intercept, plan)
-        zero = _zero_without_derivative(data.y, missing)
+        start, fixed = (closed.params, data) if plan.tol == 0 else lax.stop_gradient((closed.params, data))
+        result = _without_history(iterate(step, [start], fixed, _count_observations(data), plan))
+        zero = _zero_without_derivative(data.y, missing & (plan.tol != 0))
         result = jax.tree.map(lambda x: x + zero if x.dtype == zero.dtype else x, result)
         return select(missing, result, closed)
 

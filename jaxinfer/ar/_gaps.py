@@ -44,9 +44,11 @@ def _levels(params: Params, y: Array, observed: Array) -> tuple[Array, Array]:
 
     A feature that has none gets the level at which its own equation would rest, and the variance of its noise.
     """
-    seen, mean = observed.any(1), _recursion.observed_mean(y, observed)
-    mean += _recursion.observed_mean(y - mean[:, None], observed)
-    variance = _recursion.observed_mean((jnp.where(observed, y, 0) - mean[:, None]) ** 2, observed)
+    counts = observed.sum(1, dtype=y.dtype)
+    first = jnp.take_along_axis(jnp.where(observed, y, 0), jnp.argmax(observed, 1, keepdims=True), 1)
+    changes, seen, counts = jnp.where(observed, y - first, 0), counts > 0, jnp.maximum(counts, 1)
+    drift = changes.sum(1) / counts
+    mean, variance = first[:, 0] + drift, (jnp.where(observed, changes - drift[:, None], 0) ** 2).sum(1) / counts
     eye = jnp.eye(y.shape[-1], dtype=y.dtype)
     system = jnp.where(seen[:, :, None], eye, eye - params.coefficients.sum(0))
     solvable = jnp.linalg.slogdet(lax.stop_gradient(system))[0] != 0

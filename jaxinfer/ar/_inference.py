@@ -51,7 +51,7 @@ def log_likelihood(params: Params, y: Any, *, lengths: Any = None) -> Array:
 @compiled("gaps")
 def _log_prob(params: Params, data: Data, gaps: bool | None) -> Array:
     def complete() -> Array:
-        errors = _recursion.residuals(params, data.y, data.active)
+        errors = _recursion.residuals(params, data.y, data.ends)
         total = _recursion.noise_log_density(params.noise_cov, errors, jnp.maximum(data.ends - params.order, 0))
         if is_joint(params):
             total += _gaps.initial_log_density(params, data.y, data.active)

@@ -110,7 +110,8 @@ def accept_data(y: Any, lengths: Any, size: int | None = None) -> tuple[Data, bo
     """Check converted data. Also says whether they have gaps, or `None` if that is known only at run time."""
     length = _inputs.sequence_shape("y", y, size)[1]
     data = Data(y, _inputs.as_lengths(lengths, y))
-    xp: Any = jnp if _inputs.is_traced(data) else np
+    on_accelerator = isinstance(y, jax.Array) and jax.default_backend() != "cpu"
+    xp: Any = jnp if on_accelerator or _inputs.is_traced(data) else np
     if xp is np and np.isfinite(y).all():
         return data, False
     _inputs.check_sequence_values("y", y, data.lengths, missing=True)

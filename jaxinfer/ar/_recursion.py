@@ -3,13 +3,14 @@
 Data far from zero are centred, and the offset is moved to match, so that no digits go to their level.
 """
 
+import math
+
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
-from jaxinfer._numerics.least_squares import precise_dot
+from jaxinfer._numerics.factor import ROUNDINGS
+from jaxinfer._numerics.least_squares import inner_products, precise_dot
 from jaxinfer.ar._params import Params
-from jaxinfer.distributions import _gaussian
 
 
 def window_matrix(coefficients: Array) -> Array:
@@ -38,12 +39,6 @@ def companion(params: Params) -> tuple[Array, Array]:
     return jnp.concatenate([shift, matrix]), jnp.pad(params.noise_cov, (width - size, 0))
 
 
-def observed_mean(y: Array, observed: Array) -> Array:
-    """The `(B, D)` means of `(B, T, D)` sequences; zero for a feature that is never observed."""
-    observed = jnp.broadcast_to(observed, y.shape)
-    return jnp.where(observed, y, 0).sum(1) / jnp.maximum(observed.sum(1), 1).astype(y.dtype)
-
-
 def centered_offset(params: Params, center: Array) -> Array:
     """The offset of the same model for `y - center`; both are `(B, D)`."""
     eye = jnp.eye(len(params.offset), dtype=center.dtype)
@@ -51,9 +46,10 @@ def centered_offset(params: Params, center: Array) -> Array:
     return precise_dot(terms, jnp.pad(jnp.tile(center, params.order + 1), [(0, 0), (0, 1)], constant_values=1)[:, None])
 
 
-def residuals(params: Params, y: Array, active: Array) -> Array:
-    """The `(B, T - order, D)` errors of the one-step predictions; zero past the end of a sequence."""
-    order, center = params.order, lax.stop_gradient(observed_mean(y, active))
+def residuals(params: Params, y: Array, ends: Array) -> Array:
+    """The `(B, T - order, D)` errors of the one-step predictions; zero past the `(B,)` ends of the sequences."""
+    # The middle step is of the size of most, even if a sequence starts far from its level or explodes.
+    order, center = params.order, lax.stop_gradient(jnp.take_along_axis(y, ends[:, None, None] // 2, 1)[:, 0])
     y = y - center[:, None]
     errors = y[:, order:] - centered_offset(params, center)[:, None]
 
@@ -62,15 +58,28 @@ def residuals(params: Params, y: Array, active: Array) -> Array:
         return errors - lax.dynamic_slice_in_dim(y, start, errors.shape[1], 1) @ matrix.T, None
 
     errors, _ = lax.scan(subtract, errors, (order - 1 - jnp.arange(order), params.coefficients))
-    return jnp.where(active[:, order:], errors, 0)
+    return jnp.where(jnp.arange(order, y.shape[1])[:, None] < ends[:, None, None], errors, 0)
+
+
+def scatter(a: Array, b: Array) -> Array:
+    """The sum of the outer products of two `(B, T, D)` arrays."""
+    return inner_products(a.reshape(-1, a.shape[-1]).T, b.reshape(-1, b.shape[-1]).T)
+
+
+def whitener(cov: Array) -> Array:
+    """The inverse of the Cholesky factor; NaN if `cov` is singular to rounding."""
+    if len(cov) == 1:
+        return lax.rsqrt(jnp.where(cov > 0, cov, jnp.nan))
+    lower = lax.linalg.cholesky(cov)
+    lower = jnp.where(jnp.diag(lower) ** 2 > ROUNDINGS * jnp.finfo(cov.dtype).eps * jnp.diag(cov), lower, jnp.nan)
+    return lax.linalg.triangular_solve(lower, jnp.eye(len(cov), dtype=cov.dtype), left_side=True, lower=True)
 
 
 def noise_log_density(cov: Array, errors: Array, counts: Array) -> Array:
-    """Of `(B, T, D)` errors, which are zero but at `(B,)` counts of steps. NaN if `cov` is singular."""
-    _, variances, inverse = _gaussian.decompose(cov)
-    variances = jnp.where(variances > 0, variances, jnp.nan)
-    squares = ((errors @ (inverse.T * lax.rsqrt(variances))) ** 2).sum((1, 2))
-    return -0.5 * (squares + counts.astype(cov.dtype) * jnp.log(2 * np.pi * variances).sum())
+    """Of `(B, T, D)` errors, which are zero but at `(B,)` counts of steps."""
+    matrix = whitener(cov)
+    normalizer = jnp.log(jnp.diag(matrix) * (2 * math.pi) ** -0.5).sum()
+    return counts.astype(cov.dtype) * normalizer - 0.5 * ((errors @ matrix.T) ** 2).sum((1, 2))
 
 
 def respond(coefficients: Array, windows: Array, inputs: Array) -> Array:

@@ -91,7 +91,7 @@ def test_first_and_second_derivatives_are_those_of_the_exact_solution(x64):
 
     for condition in (1, 1e6):  # one for each path
         start = cast(problem(0, condition), float)
-        direction = tuple(d / condition for d in cast(problem(1), float)[:2]) + (start[2] ** 2 / 9,)
+        direction = *(d / condition for d in cast(problem(1), float)[:2]), start[2] ** 2 / 9
         up, here, down = (
             sum(a.sum() for a in exact(*(x + t * d for x, d in zip(start, direction, strict=True))))
             for t in (1e-3, 0, -1e-3)

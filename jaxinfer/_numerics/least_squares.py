@@ -31,7 +31,7 @@ class Solution(NamedTuple):
 
 
 def precise_dot(a: Array, b: Array) -> Array:
-    """`(a * b).sum(-1)` with half as many digits again, for sums that cancel, such as an intercept far from the data."""
+    """`(a * b).sum(-1)` with half as many digits again, for sums that cancel, as a distant intercept does."""
     info = jnp.finfo(a.dtype)
 
     def leading(x: Array, bits: int) -> Array:
@@ -46,7 +46,7 @@ def precise_dot(a: Array, b: Array) -> Array:
 
 
 def inner_products(a: Array, b: Array) -> Array:
-    """`a @ b.T` for long rows. XLA:CPU adds the terms of a tiny result one by one, which loses digits; a sum does not."""
+    """`a @ b.T` for long rows. XLA:CPU adds the terms of a tiny product one by one, and so loses digits."""
     return (a[:, None] * b).sum(-1) if min(len(a), len(b)) < 4 and len(a) * len(b) < 32 else a @ b.T
 
 

@@ -16,8 +16,6 @@ from jaxinfer.distributions import Gaussian, _gaussian
 
 # A root counts as on the unit circle if it is within about 2 ** MARGIN rounding errors of it.
 MARGIN = 4
-# The prior of an unstable model's first steps, in variances of its noise.
-VAGUE = 1e6
 
 
 class _Stationary(NamedTuple):
@@ -194,4 +192,4 @@ def _to_lgssm(params: Params) -> lgssm.Params:
     params = _recursion.with_order(params, 1)
     start = _default_start(params)
     law = start.gaussian()
-    return _gaps.state_space(params, law.mean, jnp.where(start.stable, law.cov, VAGUE * law.cov))
+    return _gaps.state_space(params, law.mean, jnp.where(start.stable, law.cov, _gaps.VAGUE * law.cov))

@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxinfer._fitting import Update
 from jaxinfer._numerics import least_squares
+from jaxinfer._numerics.loops import select
 from jaxinfer.ar import _gaps, _recursion
 from jaxinfer.ar._params import Data, Params, is_joint
 from jaxinfer.lgssm import _em, _jobs
@@ -24,7 +25,7 @@ def floor_noise(cov: Array, data: Data) -> Array:
     size = jnp.nansum(jnp.abs(y), (0, 1)) / data.ends.sum().astype(y.dtype)
     # A feature that is always zero has no units.
     floors = (least_squares.DATA_ROUNDINGS * info.eps * jnp.where(size > 0, size, 1)) ** 2
-    cov += jnp.diag(lax.stop_gradient(jnp.maximum(jnp.maximum(floors, info.tiny / info.eps) - jnp.diag(cov), 0)))
+    cov += jnp.diag(lax.stop_gradient(jnp.maximum(jnp.maximum(floors, 1024 * info.tiny) - jnp.diag(cov), 0)))
     return cov if len(cov) == 1 else _em.lift(cov, jnp.diag(cov), 8 + len(cov))
 
 
@@ -77,15 +78,14 @@ class Step:
         # The new noise is `errors` on average, and `to_errors` maps a window and the old noise to it.
         errors, to_errors = noise - shifts, jnp.concatenate([-moved, jnp.eye(size, dtype=cov.dtype)], 1)
         # The fall of the sum of squares, as `(old - new) * (old + new)`, which does not cancel.
-        fall = _recursion.scatter(shifts, noise + errors) + moved @ (
-            2 * cov[:width, width:] - cov[:width, :width] @ moved.T
-        )
+        fall = _recursion.scatter(shifts, noise + errors) + moved @ (cov[:width] @ to_errors.T + cov[:width, width:])
         whitener = _recursion.whitener(params.noise_cov)
         gain = jnp.vdot(whitener @ fall, whitener) / 2
         if "noise_cov" in self.free:
             best = (_recursion.scatter(errors, errors) + to_errors @ cov @ to_errors.T) / count
-            new = new.replace(noise_cov=floor_noise(jnp.where(counts.sum() > 0, best, params.noise_cov), data))
+            new = new.replace(noise_cov=floor_noise(best, data))
             gain += count * _em.cov_gain(jnp.ones_like(params.offset), whitener @ new.noise_cov @ whitener.T)
+        new, gain = select(counts.sum() > 0, (new, gain), (params, jnp.zeros_like(gain)))
         if is_joint(params):
             assert params.initial_mean is not None and params.initial_cov is not None
             started = (problem.ends > 0).astype(cov.dtype)[:, None]

@@ -13,6 +13,9 @@ from jaxinfer.distributions import Gaussian, _gaussian
 from jaxinfer.lgssm import _engine, _model
 from jaxinfer.lgssm._params import Data as StateSpaceData
 
+# The variance of first steps about which nothing is known, in variances of the noise.
+VAGUE = 1e6
+
 
 def state_space(params: Params, initial_mean: Array, initial_cov: Array) -> lgssm.Params:
     """The model of at least one lag, given the law of its first window."""
@@ -42,7 +45,7 @@ def initial_log_density(params: Params, y: Array, observed: Array) -> Array:
 def _levels(params: Params, y: Array, observed: Array) -> tuple[Array, Array]:
     """The `(B, D)` means and variances of the observed values.
 
-    A feature that has none gets the level at which its own equation would rest, and the variance of its noise.
+    A feature that has none gets the level at which its own equation would rest, and the long-run variance about it.
     """
     counts = observed.sum(1, dtype=y.dtype)
     first = jnp.take_along_axis(jnp.where(observed, y, 0), jnp.argmax(observed, 1, keepdims=True), 1)
@@ -52,9 +55,10 @@ def _levels(params: Params, y: Array, observed: Array) -> tuple[Array, Array]:
     eye = jnp.eye(y.shape[-1], dtype=y.dtype)
     system = jnp.where(seen[:, :, None], eye, eye - params.coefficients.sum(0))
     solvable = jnp.linalg.slogdet(lax.stop_gradient(system))[0] != 0
-    system = jnp.where(solvable[:, None, None], system, eye)
-    rest = jnp.linalg.solve(system, jnp.where(seen, mean, params.offset)[..., None])[..., 0]
-    return jnp.where(seen, mean, rest), jnp.where(seen, variance, jnp.diag(params.noise_cov))
+    gain, noise = jnp.linalg.inv(jnp.where(solvable[:, None, None], system, eye)), jnp.diag(params.noise_cov)
+    rest = _gaussian.apply(gain, jnp.where(seen, mean, params.offset))
+    spread = jnp.minimum(_gaussian.apply(gain**2, jnp.where(seen, 0, noise)), VAGUE * noise)
+    return jnp.where(seen, mean, rest), jnp.where(seen, variance, spread)
 
 
 class Problem(NamedTuple):

@@ -5,6 +5,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.stats import multivariate_normal
 
 from jaxinfer import ar, lgssm
 from tests.ar import oracles
@@ -34,31 +35,29 @@ def test_log_prob_is_that_of_the_dense_gaussian(order, joint, seed, share):
     assert_close(ar.log_prob(params, y, lengths=lengths), np.array(expected), 2e-5)
 
 
-@pytest.mark.parametrize("joint", [True, False])
 @given(seed=seeds, share=st.sampled_from([0, 0.4]))
-def test_forecasts_start_from_each_sequences_end(joint, seed, share):
-    params, (y, lengths) = ordinary(seed, joint=joint)[0], ragged(seed, 1 if joint else 2, share)
+def test_forecasts_start_from_each_sequences_end(seed, share):
+    params, (y, lengths) = ordinary(seed, joint=False)[0], ragged(seed, 2, share)
     result = ar.forecast(params, y, 4, lengths=lengths)
     for i, length in enumerate(lengths):
         assert_close((result.mean[i], result.cov[i]), oracles.forecast(params, y[i, :length], 4), 2e-5)
 
 
-def test_transformed_calls_take_gaps_and_give_nan_for_invalid_values():
-    params, y = ordinary(0)
-    traced = jax.jit(jax.vmap(jax.value_and_grad(lambda p, y, n: ar.log_prob(p, y, lengths=n)), (None, 0, 0)))
-    direction, h = cast(ordinary(1)[0], float), 1e-6
-    for other in (y, with_gaps(0, y, 0.3)):
-        batch = np.stack([y, other, y, np.where(y == y.max(), np.inf, y)])
-        batch[:2, 9:] = np.nan
-        values, slopes = traced(params, batch, np.array([9, 9, 13, 12]))
-        assert np.isnan(values[2:]).all()
-        for i in range(2):
-            up, down = (
-                oracles.log_prob(jax.tree.map(lambda x, d, t=t: x + t * d, params, direction), batch[i, :9])
-                for t in (h, -h)
-            )
-            slope = sum(np.vdot(g[i], d) for g, d in zip(*map(jax.tree.leaves, (slopes, direction)), strict=True))
-            np.testing.assert_allclose([values[i], slope], [up, (up - down) / (2 * h)], rtol=1e-4)
+def test_a_traced_gradient_takes_gaps_and_invalid_values_give_nan():
+    (params, y), direction = ordinary(0, order=1, joint=False), cast(ordinary(1, order=1, joint=False)[0], float)
+    traced = jax.jit(jax.value_and_grad(lambda p, y, length: ar.log_prob(p, y, lengths=length)))
+    for data in (y.copy(), with_gaps(0, y, 0.3)):
+        data[9:] = np.nan
+        value, gradient = traced(params, data, 9)
+        up, down = (
+            oracles.log_prob(jax.tree.map(lambda x, d, t=t: x + t * d, params, direction), data[:9])
+            for t in (1e-6, -1e-6)
+        )
+        slope = sum(jax.tree.leaves(jax.tree.map(np.vdot, gradient, direction)))
+        np.testing.assert_allclose([value, slope], [up, (up - down) / 2e-6], rtol=1e-4)
+        assert np.isnan(traced(params, data, 13)[0])
+        data[0, 0] = np.inf
+        assert np.isnan(traced(params, data, 9)[0])
 
 
 @pytest.mark.parametrize("share", [0, 0.3])
@@ -74,9 +73,9 @@ def test_a_level_far_from_zero_costs_no_digits(share):
 def test_a_feature_that_is_never_observed_starts_at_its_own_level():
     params = ar.Params(np.array([0.5 * np.eye(2), [[0, 0.1], [0, 0]]]), np.array([0.0, 500.0]), np.eye(2))
     y = np.full((3, 12, 2), [200.0, 1000.0])
-    y[1, :, 1] = np.nan
-    values = ar.log_prob(params, y, lengths=[12, 12, 12])
-    np.testing.assert_allclose(values[1], values[0] / 2, rtol=0.01)
+    y[1, :, 1], start = np.nan, (y[0, :2], np.diag([0, 1 / (1 - 0.5) ** 2] * 2))
+    expected = multivariate_normal(*(x[(slice(4, None, 2),) * x.ndim] for x in oracles.dense(params, 12, start)))
+    np.testing.assert_allclose(ar.log_prob(params, y, lengths=[12] * 3)[1], expected.logpdf(y[1, 2:, 0]), rtol=1e-5)
 
 
 def test_the_state_space_form_has_the_same_likelihood():

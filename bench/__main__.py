@@ -8,10 +8,10 @@ import sys
 
 import jax
 
-from bench import lgssm
+from bench import ar, hmm, lgssm, markov
 from bench.harness import measure
 
-SUITES = (lgssm,)
+SUITES = (lgssm, hmm, markov, ar)
 
 
 def main() -> None:

@@ -6,6 +6,7 @@ from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
+import numpy as np
 
 # Outputs agree when the largest difference is this share of the largest entry, which float32 peers can meet.
 TOLERANCE = 2e-3
@@ -40,7 +41,10 @@ def _timed(contender: Contender) -> tuple[float, Any]:
 def disagreement(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
     """How a peer's outputs differ from ours, if they do."""
     for name, value in theirs.items():
-        error = float(abs(ours[name] - value).max() / abs(ours[name]).max())
+        if np.asarray(value).dtype.kind == "i":  # labels, of which rounding may flip a few
+            error = float(np.mean(ours[name] != value))
+        else:
+            error = float(abs(ours[name] - value).max() / abs(ours[name]).max())
         if not error <= TOLERANCE:
             return f"{name} differs by {error:.1e}"
     return None

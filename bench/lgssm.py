@@ -7,9 +7,9 @@ from typing import Any
 import jax
 import numpy as np
 
-from bench import lgssm_peers
 from bench.harness import Contender, Job
-from bench.lgssm_peers import EM_STEPS, FIELDS, Problem, jitted
+from bench.lgssm_peers import FIELDS, PEERS
+from bench.sequences import EM_STEPS, Problem, contenders, jitted
 from jaxinfer import lgssm
 
 
@@ -80,7 +80,7 @@ def jobs(seed: int, peers: str) -> Iterator[Job]:
             problem = _problem(seed, states, length, batch, own, missing)
             call = functools.partial(TASKS[task], *jax.device_put((problem.params, problem.y)))
             ours = Contender(call) if plain else jitted(TASKS[task], problem)
-            return ours, lgssm_peers.contenders(task, problem, peers)
+            return ours, contenders(PEERS, task, problem, peers)
 
         labels = [f"{EM_STEPS} EM steps" if task == "EM" else task, f"K={states}", f"T={length:,}"]
         if batch:

@@ -1,45 +1,18 @@
 """The peers' ways of doing the state-space jobs. Each yields its variants, or nothing for a job that it cannot do."""
 
-import importlib.util
-import re
 import warnings
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from bench.harness import Contender
+from bench.sequences import EM_STEPS, Problem, Variants, jitted
 from jaxinfer.lgssm import Params
 
-EM_STEPS = 10
 FIELDS = ("transition_matrix", "transition_cov", "emission_matrix", "emission_cov")
-Variants = Iterator[tuple[str, Contender]]
-
-
-class Problem(NamedTuple):
-    params: Params  # of NumPy arrays
-    y: np.ndarray  # (T, D) or (B, T, D)
-    own: bool  # the parameters have a batch axis too
-
-    @property
-    def has_gaps(self) -> bool:
-        return bool(np.isnan(self.y).any())
-
-    @property
-    def is_long_on_gpu(self) -> bool:
-        """Whether a parallel scan is the peers' better choice."""
-        return jax.default_backend() != "cpu" and self.y.ndim == 2
-
-
-def jitted(function: Callable[[Params, Any], dict[str, Any]], problem: Problem) -> Contender:
-    """A function of one sequence, vmapped over a batch and compiled, with its arguments on the device."""
-    if problem.y.ndim == 3:
-        function = jax.vmap(function, in_axes=(0 if problem.own else None, 0))
-    with_precision = jax.default_matmul_precision("highest")(function)
-    compiled, args = jax.jit(with_precision), jax.device_put((problem.params, problem.y))
-    return Contender(lambda: compiled(*args))
 
 
 def _differentiated(task: str, infer: Callable[[Params, Any, bool], dict[str, Any]]) -> Callable[..., dict[str, Any]]:
@@ -204,7 +177,4 @@ def simdkalman(task: str, problem: Problem) -> Variants:
     yield "simdkalman", Contender(run)
 
 
-def contenders(task: str, problem: Problem, pattern: str) -> dict[str, Contender]:
-    """The variants of the installed peers whose name matches `pattern`."""
-    peers = [peer for peer in (dynamax, cuthbert, statsmodels, simdkalman) if re.search(pattern, peer.__name__)]
-    return dict(variant for peer in peers if importlib.util.find_spec(peer.__name__) for variant in peer(task, problem))
+PEERS = (dynamax, cuthbert, statsmodels, simdkalman)

@@ -1,6 +1,6 @@
 """Differentiable probabilistic inference for JAX, right in float32."""
 
-from jaxinfer import constraints, datasets, distributions, lgssm
+from jaxinfer import ar, constraints, datasets, distributions, hmm, lgssm, markov
 from jaxinfer._fitting import ConvergenceWarning, Fit
 from jaxinfer._inputs import pad
 from jaxinfer.constraints import field, parameters
@@ -8,11 +8,14 @@ from jaxinfer.constraints import field, parameters
 __all__ = [
     "ConvergenceWarning",
     "Fit",
+    "ar",
     "constraints",
     "datasets",
     "distributions",
     "field",
+    "hmm",
     "lgssm",
+    "markov",
     "pad",
     "parameters",
 ]

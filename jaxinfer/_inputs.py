@@ -6,7 +6,7 @@ even a concrete array into a tracer.
 
 import numbers
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import Any, Literal, get_args
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,8 @@ from jax import Array
 
 # Float64 data are refused when their spread is under this many float32 rounding errors of their size.
 ERASED = 8
+
+Method = Literal["auto", "sequential", "parallel"]
 
 
 def is_traced(tree: Any) -> bool:
@@ -98,9 +100,31 @@ def check_shape(name: str, x: Any, *allowed: tuple[int, ...], hint: str = "") ->
         raise ValueError(f"{name} must have shape {expected}, but got {x.shape}{hint}")
 
 
+def check_broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
+    try:
+        return np.broadcast_shapes(*shapes.values())
+    except ValueError:
+        got = " and ".join(f"{shape} for {name}" for name, shape in shapes.items())
+        raise ValueError(f"leading axes must broadcast, but got {got}") from None
+
+
+def as_points(x: Any, batch: tuple[int, ...], size: int) -> Any:
+    """The `(..., size)` points at which to evaluate a batch of distributions."""
+    x = as_array("x", x)
+    x = x.reshape(*x.shape, 1) if size == 1 and x.ndim < 2 and x.shape != (1,) else x
+    check_shape("x", x, (*x.shape[:-1], size))
+    check_broadcast(x=x.shape[:-1], **{"the distribution": batch})
+    check_not_infinite("x", x)
+    return x
+
+
 def check_option(name: str, value: Any, options: Sequence[str]) -> None:
     if not isinstance(value, str) or value not in options:
         raise ValueError(f"{name} must be one of {', '.join(map(repr, options))}, but got {value!r}")
+
+
+def check_method(method: Method) -> None:
+    check_option("method", method, get_args(Method))
 
 
 def as_count(name: str, value: Any, minimum: int = 1) -> int:
@@ -111,6 +135,10 @@ def as_count(name: str, value: Any, minimum: int = 1) -> int:
         static = "; it is static, so it cannot be traced" if is_traced(value) else ""
         raise ValueError(f"{name} must be an integer of at least {minimum}, but got {value!r}{static}")
     return int(value)
+
+
+def as_shape(shape: Any) -> tuple[int, ...]:
+    return tuple(as_count("shape", size, 0) for size in (shape if isinstance(shape, tuple | list) else (shape,)))
 
 
 def check_key(key: Any) -> None:
@@ -174,8 +202,8 @@ def as_symbols(name: str, value: Any, num_symbols: int | None, *, missing: bool,
         x = x.astype(np.int32, copy=False)
         if is_traced(x):
             return jnp.maximum(x, -1) if missing else jnp.where(x < 0, limit, x)
-    if xp is np and x.dtype.kind in "iu" and x.size and x.min() >= 0 and x.max() < limit:
-        return x.astype(np.int32, copy=False)
+    if xp is np and x.dtype.kind in "iu" and x.size and x.max() < limit and (missing or x.min() >= 0):
+        return (np.maximum(x, -1) if missing and x.dtype.kind == "i" else x).astype(np.int32, copy=False)
     x = x.astype(jax.dtypes.canonicalize_dtype(float) if xp is jnp else float)
     absent, valid = xp.isnan(x) | ((x < 0) & xp.isfinite(x)), (x >= 0) & (x < limit) & (x == xp.floor(x))
     if not is_traced((x, lengths)):
@@ -203,6 +231,17 @@ def as_symbol_sequences(name: str, value: Any, num_symbols: int | None, lengths:
         raise ValueError(f"{name} must not be empty, but got shape {x.shape}")
     lengths = as_lengths(lengths, x, symbols=True)
     return as_symbols(name, x, num_symbols, missing=missing, lengths=lengths), lengths
+
+
+def at_step(name: str, value: Any, step: Any) -> Any:
+    """The entry of a field that varies in time; NaN for a traced `step` out of range."""
+    if step is None:
+        raise ValueError(f"{name} varies in time, so step= must say which entry to use")
+    if is_traced(step):
+        return jnp.asarray(value).at[step].get(mode="fill", wrap_negative_indices=False)
+    if as_count("step", step, 0) >= len(value):
+        raise ValueError(f"step must be under the {len(value)} entries of {name}, but got {step}")
+    return value[int(step)]
 
 
 def check_not_infinite(name: str, x: Any) -> None:

@@ -4,11 +4,12 @@ import numbers
 import sys
 import time
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any, Generic, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxinfer import _inputs
@@ -55,7 +56,7 @@ class Update(NamedTuple):
     loss: Array  # at the given parameters
     params: Any  # the next ones
     gain: Array  # a lower bound on the fall of the loss, free of the cancellation in subtracting two losses
-    collapsed: Array  # whether the next parameters rest on a variance floor
+    collapsed: Array  # whether the next parameters rest on a variance floor, or how many of them do
 
 
 class Schedule(NamedTuple):
@@ -76,6 +77,13 @@ def schedule(name: str, max_iters: Any, tol: Any, progress: Any) -> Schedule:
     return Schedule(name, _inputs.as_count("max_iters", max_iters), None if tol is None else float(tol), progress)
 
 
+class Race(NamedTuple):
+    """All starts take `heat` steps, and the best go on until `finalists` of them have ended without collapsing."""
+
+    heat: int
+    finalists: int
+
+
 class _State(NamedTuple):
     """A step learns the loss of the parameters that it starts from, so `fit` trails `candidate` by one step."""
 
@@ -91,17 +99,24 @@ Step = Callable[[Any, Any], Update]
 
 
 @compiled("max_iters")
-def _begin(params: Any, max_iters: int) -> _State:
-    nan = jnp.full((), jnp.nan, jax.tree.leaves(params)[0].dtype)
-    no, count = jnp.bool_(False), jnp.int32(-1)
-    fit = Fit(params, nan, jnp.full(max_iters, nan), count, no)
-    return _State(fit, Update(nan, params, nan, no), no, jnp.full_like(nan, jnp.inf), count, no)
+def _begin(starts: Any, max_iters: int) -> _State:
+    """The states of all runs, stacked. `starts` is stacked too, or a list."""
+    starts = jax.tree.map(lambda *leaves: jnp.stack(leaves), *starts) if isinstance(starts, list) else starts
+    nan = jnp.full((), jnp.nan, jax.tree.leaves(starts)[0].dtype)
+    no, none, count = jnp.bool_(False), jnp.int32(0), jnp.int32(-1)
+
+    def begin(params: Any) -> _State:
+        fit = Fit(params, nan, jnp.full(max_iters, nan), count, no)
+        return _State(fit, Update(nan, params, nan, none), none, jnp.full_like(nan, jnp.inf), count, no)
+
+    return jax.vmap(begin)(starts)
 
 
 def _take_step(step: Step, state: _State, data: Any, tolerance: Array) -> _State:
     """One step. `tolerance` holds the first and the largest one for the total loss; a negative one is never met."""
     fit, candidate = state.fit, state.candidate
     update, count = step(candidate.params, data), fit.num_iters + 1
+    update = update._replace(collapsed=jnp.asarray(update.collapsed, jnp.int32))
     improved = update.loss < state.lowest
     lowest_at = jnp.where(improved, count, state.lowest_at)
     change = jnp.abs(update.loss - fit.loss) - jnp.finfo(fit.loss.dtype).eps * jnp.abs(fit.loss)
@@ -118,21 +133,39 @@ def _take_step(step: Step, state: _State, data: Any, tolerance: Array) -> _State
 
 
 @compiled("step")
-def _advance(step: Step, state: _State, data: Any, tolerance: Array, stop: Array | int) -> _State:
-    """Take steps until convergence, failure or step `stop`."""
-    return lax.while_loop(
+def _advance(step: Step, states: _State, run: Any, data: Any, tolerance: Array, stop: Any) -> _State:
+    """Take steps in one run until convergence, failure or step `stop`."""
+    state = lax.while_loop(
         lambda state: ~(state.fit.converged | state.failed) & (state.fit.num_iters < stop),
         lambda state: _take_step(step, state, data, tolerance),
-        state,
+        jax.tree.map(lambda x: x[run], states),
     )
+    return jax.tree.map(lambda x, new: x.at[run].set(new), states, state)
+
+
+def _first(states: _State, among: Array) -> Array:
+    """The best run: one that did not fail, then one that collapsed least, then the one of lowest loss."""
+    loss = lax.stop_gradient(states.fit.loss)
+    for key in (~jnp.isfinite(loss), states.failed, states.collapsed, jnp.where(jnp.isnan(loss), jnp.inf, loss)):
+        among &= key == jnp.where(among, key, key.max()).min()
+    return jnp.argmax(among).astype(jnp.int32)
+
+
+def _ended(states: _State) -> Array:
+    return states.fit.converged | states.failed | (states.fit.num_iters >= states.fit.loss_history.shape[1])
+
+
+@compiled()
+def _next_finalist(states: _State, chosen: Array, finalists: int) -> tuple[Array, Array]:
+    """The best run that is not yet `chosen`, and whether too few sound ones are."""
+    sound = chosen & ~states.failed & (states.collapsed <= states.collapsed[_first(states, jnp.ones_like(chosen))])
+    return _first(states, ~chosen), (sound.sum() < finalists) & ~chosen.all()
 
 
 @compiled()
 def _best(states: _State) -> tuple[Fit, Array]:
-    """The best of stacked runs, and whether it failed."""
-    losses = jnp.where(jnp.isnan(states.fit.loss), jnp.inf, states.fit.loss)
-    sound = jnp.isfinite(losses) & ~states.collapsed & ~states.failed
-    index = jnp.argmin(jnp.where(sound | ~sound.any(), losses, jnp.inf))
+    """The best of the runs that have ended, and whether it failed."""
+    index = _first(states, _ended(states))
     fit, failed = jax.tree.map(lambda x: x[index], (states.fit, states.failed))
     steps = jnp.maximum(fit.num_iters, 0)
     history = jnp.where(jnp.arange(len(fit.loss_history)) < steps, fit.loss_history, fit.loss)
@@ -140,19 +173,25 @@ def _best(states: _State) -> tuple[Fit, Array]:
     return Fit(params, fit.loss, history, steps, fit.converged), failed
 
 
-@compiled()
-def _stack(trees: Sequence[Any]) -> Any:
-    return jax.tree.map(lambda *leaves: jnp.stack(leaves), *trees)
+@compiled("step", "plan", "race")
+def _run_traced(step: Step, plan: Schedule, race: Race, states: _State, data: Any, tolerance: Array) -> Fit:
+    runs = len(states.failed)
 
-
-@compiled("step", "plan")
-def _run_traced(step: Step, plan: Schedule, states: Sequence[_State], data: Any, tolerance: Array) -> Fit:
-    def run_all_steps(state: _State, data: Any, tolerance: Array) -> _State:
+    def run_all_steps(state: _State) -> _State:
         return lax.scan(lambda s, _: (_take_step(step, s, data, tolerance), None), state, length=plan.max_iters + 1)[0]
 
     @jax.custom_jvp
-    def run_to_tolerance(state: _State, data: Any, tolerance: Array) -> _State:
-        return _advance(step, state, data, tolerance, plan.max_iters)
+    def run_to_tolerance(states: _State, data: Any, tolerance: Array) -> _State:
+        # One loop serves the heats and the final, so that the step is compiled once.
+        def turn(loop: tuple[Array, Array, _State]) -> tuple[Array, Array, _State]:
+            count, chosen, states = loop
+            final = count >= runs
+            run = jnp.where(final, _next_finalist(states, chosen, race.finalists)[0], count)
+            states = _advance(step, states, run, data, tolerance, jnp.where(final, plan.max_iters, race.heat))
+            return count + 1, chosen.at[run].set(final), states
+
+        start = (jnp.int32(0), jnp.zeros(runs, bool), states)
+        return lax.while_loop(lambda s: (s[0] < runs) | _next_finalist(s[2], s[1], race.finalists)[1], turn, start)[2]
 
     @run_to_tolerance.defjvp
     def refuse(*_: Any) -> Any:
@@ -161,38 +200,46 @@ def _run_traced(step: Step, plan: Schedule, states: Sequence[_State], data: Any,
             "exactly max_iters steps, or apply jax.lax.stop_gradient to its arguments"
         )
 
-    run = run_all_steps if plan.tol == 0 else run_to_tolerance
-    return _best(lax.map(lambda state: run(state, data, tolerance), _stack(states)))[0]
+    return _best(lax.map(run_all_steps, states) if plan.tol == 0 else run_to_tolerance(states, data, tolerance))[0]
 
 
-def _progress_bar(plan: Schedule, runs: int) -> Any:
+def _progress_bar(plan: Schedule, total: int) -> Any:
     from tqdm.auto import tqdm  # imported late, because it imports IPython's widgets
 
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     shown = watched if plan.progress is None else plan.progress
     delay = 0 if plan.progress else BAR_DELAY_SECONDS
-    return tqdm(total=runs * plan.max_iters, desc=plan.name, disable=not shown, delay=delay, leave=bool(plan.progress))
+    return tqdm(total=total, desc=plan.name, disable=not shown, delay=delay, leave=bool(plan.progress))
 
 
-def _run_eagerly(step: Step, plan: Schedule, states: Sequence[_State], data: Any, tolerance: Array) -> Fit:
-    finished, chunk = [], 1
-    with _progress_bar(plan, len(states)) as bar:
-        for state in states:
-            done = 0
-            while done < plan.max_iters:
-                started = time.perf_counter()
-                state = _advance(step, state, data, tolerance, min(done + chunk, plan.max_iters))
-                count, loss, *ended = jax.device_get(
-                    (state.fit.num_iters, state.fit.loss, state.fit.converged, state.failed)
-                )
-                pace = max(int(count) - done, 1) / (time.perf_counter() - started)
-                chunk = max(1, min(8 * chunk, int(CHUNK_SECONDS * pace)))
-                reached = plan.max_iters if any(ended) else int(count)
-                bar.set_postfix_str(f"loss {loss:.7g}", refresh=False)
-                bar.update(reached - done)
-                done = reached
-            finished.append(state)
-    fit, failed = _best(_stack(finished))
+def _run_eagerly(step: Step, plan: Schedule, race: Race, states: _State, data: Any, tolerance: Array) -> Fit:
+    runs, chunk = len(states.failed), 1
+
+    def advance(run: int, done: int, stop: int) -> None:
+        nonlocal states, chunk
+        while done < stop:
+            started = time.perf_counter()
+            states = _advance(step, states, run, data, tolerance, min(done + chunk, stop))
+            news = jax.device_get((states.fit.num_iters, states.fit.loss, states.fit.converged, states.failed))
+            count, loss, *ended = (x[run] for x in news)
+            pace = max(int(count) - done, 1) / (time.perf_counter() - started)
+            chunk = max(1, min(8 * chunk, int(CHUNK_SECONDS * pace)))
+            reached = stop if any(ended) else int(count)
+            bar.set_postfix_str(f"loss {loss:.7g}", refresh=False)
+            bar.update(reached - done)
+            done = reached
+
+    with _progress_bar(plan, runs * race.heat + race.finalists * (plan.max_iters - race.heat)) as bar:
+        for run in range(runs):
+            advance(run, 0, race.heat)
+        chosen = np.zeros(runs, bool)
+        while race.heat < plan.max_iters:
+            run, wanted = jax.device_get(_next_finalist(states, chosen.copy(), race.finalists))
+            if not wanted:
+                break
+            advance(int(run), race.heat, plan.max_iters)
+            chosen[run] = True
+    fit, failed = _best(states)
     if plan.tol != 0 and not fit.converged and jnp.isfinite(fit.loss):
         reason = "its next step gave a loss that is not finite" if failed else "raise max_iters, or tol"
         message = f"{plan.name} did not converge in {fit.num_iters} steps; {reason}"
@@ -200,22 +247,25 @@ def _run_eagerly(step: Step, plan: Schedule, states: Sequence[_State], data: Any
     return fit
 
 
-def iterate(step: Step, starts: Sequence[Any], data: Any, num_observations: Any, plan: Schedule) -> Fit:
-    """Repeat `step` from each start, and return the run with the lowest loss among those that did not collapse.
+def iterate(step: Step, starts: Any, data: Any, num_observations: Any, plan: Schedule, race: Race | None = None) -> Fit:
+    """Repeat `step` from each start, and return the run with the lowest loss among those that collapsed least.
 
     Args:
         step: `(params, data) -> Update`. Static, so equal functions must compare equal to be compiled once.
-        starts: The parameters from which to start.
+        starts: The parameters from which to start: a list, or stacked along a leading axis.
         data: A pytree for `step`.
         num_observations: What `plan.tol` is multiplied by.
         plan: From `schedule`.
+        race: How to drop poor starts early. Without it, or with a `tol` of zero, all run to the end.
 
     Returns:
         The fit. A step to a loss that is not finite is never taken; if the start has none, the fit is all NaN.
     """
-    states = [_begin(start, plan.max_iters) for start in starts]
+    states = _begin(starts, plan.max_iters)
+    if race is None or plan.tol == 0 or race.heat >= plan.max_iters or race.finalists >= len(states.failed):
+        race = Race(plan.max_iters, 0)
     limits = (STRICTEST, LOOSEST) if plan.tol is None else (plan.tol or -1,) * 2
-    tolerance = jnp.asarray(limits, states[0].lowest.dtype) * jnp.maximum(num_observations, 1)
+    tolerance = jnp.asarray(limits, states.lowest.dtype) * jnp.maximum(num_observations, 1)
     if _inputs.is_traced((states, data, tolerance)):
-        return _run_traced(step, plan._replace(progress=None), states, data, tolerance)
-    return _run_eagerly(step, plan, states, jax.device_put(data), tolerance)
+        return _run_traced(step, plan._replace(progress=None), race, states, data, tolerance)
+    return _run_eagerly(step, plan, race, states, jax.device_put(data), tolerance)

@@ -25,3 +25,12 @@ def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
         return jax.jit(precise, static_argnames=static)
 
     return decorate
+
+
+def protected(function: Callable[P, R]) -> Callable[P, R]:
+    """Keep the rule of a `jax.custom_jvp` function for derivatives of every order.
+
+    Differentiating a `lax.scan` strips the rule from a bare `custom_jvp` inside it. A checkpoint that saves everything
+    changes nothing else, and prevents that.
+    """
+    return jax.checkpoint(function, prevent_cse=False, policy=jax.checkpoint_policies.everything_saveable)

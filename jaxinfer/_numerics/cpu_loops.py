@@ -4,6 +4,7 @@ Nothing here can be differentiated or vmapped. Inputs are as in `loops`. Inside,
 because XLA copies long rows with SIMD but small matrices entry by entry.
 """
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -69,6 +70,49 @@ def _tile_length(inputs: Any, shapes: Any) -> int:
     return max(1, TILE_BYTES // max(sizes + [x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes)]))
 
 
+def _first(inputs: Any) -> Any:
+    return jax.tree.map(lambda x: x[0], inputs)
+
+
+def _run_tile(
+    fuse: bool, reverse: bool, step: Callable[..., Any], size: int, written: Any, count: Any, carry: Any, *args: Any
+) -> tuple[Any, Outputs]:
+    """The first `count` of a tile's steps, in the order of the recursion; its other rows are zero."""
+
+    def loop(count: Array, carry: Any, *args: Any) -> tuple[Any, Outputs]:
+        def body(i: Array, state: tuple[Any, Outputs]) -> tuple[Any, Outputs]:
+            t = size - 1 - i if reverse else i
+            carry, outputs = step(t, state[0], *args)
+            return carry, _write(state[1], _as_rows(outputs), t)
+
+        return lax.fori_loop(jnp.int32(0), count, body, (carry, _blank(written, size)))
+
+    return _one_kernel(loop, jnp.int32(count), carry, *args) if fuse else loop(jnp.int32(count), carry, *args)
+
+
+def scan(step: Callable[[Any, Any], tuple[Any, Any]], start: Any, inputs: Any, reverse: bool) -> tuple[Any, Any]:
+    """`loops.scan` of a small step, as one kernel for each tile of time. The step must suit `_one_kernel`."""
+    length, examples = max(map(len, jax.tree.leaves(inputs))), jax.eval_shape(_first, inputs)
+    leaves, structure = jax.tree.flatten(jax.eval_shape(step, start, examples)[1])
+    shapes, rows = {str(i): x for i, x in enumerate(leaves)}, jax.tree.map(lambda x: x.reshape(len(x), -1), inputs)
+    tile = min(length, _tile_length(inputs, shapes))
+
+    def flat_step(t: Array, carry: Any, rows: Any) -> tuple[Any, Outputs]:
+        carry, outputs = step(carry, _read(rows, t, examples))
+        return carry, dict(zip(shapes, jax.tree.leaves(outputs), strict=True))
+
+    def run_tile(i: Array | int, state: tuple[Any, Outputs]) -> tuple[Any, Outputs]:
+        # The tile that runs first is the short one, so that the second overwrites its unused rows.
+        short = (length - 1) % tile + 1
+        done, count = jnp.maximum(short + (i - 1) * tile, 0), jnp.where(i == 0, short, tile)
+        begin = length - tile - done if reverse else done
+        carry, part = _run_tile(True, reverse, flat_step, tile, shapes, count, state[0], _window(rows, begin, tile))
+        return carry, _write(state[1], part, begin)
+
+    carry, outputs = lax.fori_loop(0, -(-length // tile), run_tile, (start, _blank(shapes, length)))
+    return carry, structure.unflatten(outputs[name].reshape(length, *x.shape) for name, x in shapes.items())
+
+
 class _Watch(NamedTuple):
     """The slow recursion, and whether it has settled.
 
@@ -124,7 +168,7 @@ def run(
     # Compiled so that each is traced once, for the shapes and for the loops.
     slow, fast = jax.jit(recursion.slow), jax.jit(recursion.fast)
     recursion = recursion._replace(slow=slow)
-    examples = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], inputs))
+    examples = jax.eval_shape(_first, inputs)
     _, result, slow_shapes = slow.eval_shape(start[0], examples[0])
     fast_shapes = fast.eval_shape(start[1], result, examples[1])[1]
     shapes = slow_shapes | fast_shapes | {"reused": jax.ShapeDtypeStruct((), bool)}
@@ -132,19 +176,7 @@ def run(
     flags = jnp.zeros(length, bool) if repeats is None else repeats
     tile = min(length, _tile_length(inputs, shapes))
     stride = tile * min(STRIDE, _tile_length(inputs[1], fast_shapes) // tile)
-
-    def kernel(step: Callable[..., Any], size: int, written: dict[str, Any], count: Any, carry: Any, *args: Any) -> Any:
-        """The first `count` of a tile's steps, in the order of the recursion; its other rows are zero."""
-
-        def loop(count: Array, carry: Any, *args: Any) -> tuple[Any, Outputs]:
-            def body(i: Array, state: tuple[Any, Outputs]) -> tuple[Any, Outputs]:
-                t = size - 1 - i if reverse else i
-                carry, outputs = step(t, state[0], *args)
-                return carry, _write(state[1], _as_rows(outputs), t)
-
-            return lax.fori_loop(jnp.int32(0), count, body, (carry, _blank(written, size)))
-
-        return _one_kernel(loop, jnp.int32(count), carry, *args) if fuse else loop(jnp.int32(count), carry, *args)
+    kernel = functools.partial(_run_tile, fuse, reverse)
 
     def fast_step(t: Array, state: Array, result: Any, rows: Any) -> tuple[Array, Outputs]:
         return fast(state, result, _read(rows, t, examples[1]))

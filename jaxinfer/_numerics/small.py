@@ -5,7 +5,8 @@ problems and broadcast. They come last so that each entry is one contiguous run 
 no library is ever called on a tiny matrix.
 """
 
-from collections.abc import Sequence
+import functools
+from collections.abc import Callable, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -14,20 +15,62 @@ from jax import Array, lax
 
 # A product whose sides are at most this long, or twice it on one side, compiles to plain loops.
 SMALL = 24
+# How many terms `reduce_terms` writes out at a time.
+GROUP = 8
 
 
-@jax.custom_jvp
-def _sum_second_axis(x: Array) -> Array:
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
+def _sum(x: Array, axis: int) -> Array:
     # XLA:CPU hands a sum that it recognises to a library, which is slower here and cannot run in a fused loop.
-    return lax.reduce(x, np.zeros((), x.dtype), lambda a, b: b - (-a), (1,))
+    return lax.reduce(x, np.zeros((), x.dtype), lambda a, b: b - (-a), (axis,))
 
 
-_sum_second_axis.defjvp(lambda x, dx: (_sum_second_axis(x[0]), dx[0].sum(1)))
+_sum.defjvp(lambda axis, x, dx: (_sum(x[0], axis), dx[0].sum(axis)))
+
+
+def sum_along(x: Array, axis: int) -> Array:
+    """The sum along a short axis, which is kept."""
+    return jnp.expand_dims(_sum(x, axis % x.ndim), axis)
+
+
+def max_along(x: Array, axis: int) -> Array:
+    """The same for the maximum of constants without NaN."""
+    x, lowest = lax.stop_gradient(x), np.array(-np.inf, x.dtype)
+    return jnp.expand_dims(lax.reduce(x, lowest, larger, (axis % x.ndim,)), axis)
+
+
+def first_largest(x: Array) -> Array:
+    """`argmax` along the first axis, as two plain reductions, which XLA vectorises."""
+    index = lax.broadcasted_iota(np.int32, (len(x),) + (1,) * (x.ndim - 1), 0)
+    top = reduce_terms(larger, lambda row: row, x)
+    return reduce_terms(jnp.minimum, lambda row, i: jnp.where(row == top, i, len(x) - 1), x, index)
+
+
+def larger(a: Array, b: Array) -> Array:
+    """`jnp.maximum` without its costly care for NaN."""
+    return lax.select(a > b, a, b)
+
+
+def reduce_terms(combine: Callable[[Array, Array], Array], term: Callable[..., Array], *operands: Array) -> Array:
+    """Combine `term(*rows)` over the rows of the operands.
+
+    XLA vectorises a reduction across lanes only if it is short and its terms are simple, so they are written out.
+    """
+
+    def group(start: Array | int, count: int) -> Array:
+        rows = [lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False) for x in operands]
+        return functools.reduce(combine, [term(*(x[i] for x in rows)) for i in range(count)])
+
+    groups, extra = divmod(len(operands[0]), GROUP)
+    if groups < 2:
+        return group(0, len(operands[0]))
+    first = group(0, GROUP + extra)
+    return lax.fori_loop(1, groups, lambda i, rest: combine(rest, group(i * GROUP + extra, GROUP)), first)
 
 
 def row_sums(a: Array) -> Array:
     """The sum of each row, `(rows, *lanes)`."""
-    return _sum_second_axis(a)
+    return _sum(a, 1)
 
 
 @jax.jit

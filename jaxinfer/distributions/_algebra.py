@@ -1,4 +1,4 @@
-"""Operations under which Gaussians stay Gaussian, and their information measures."""
+"""Operations under which Gaussians stay Gaussian, and information measures."""
 
 from typing import Any
 
@@ -7,11 +7,14 @@ import numpy as np
 from jax import Array
 
 from jaxinfer import _inputs
+from jaxinfer._inputs import check_broadcast
 from jaxinfer._numerics import factor
+from jaxinfer._numerics.arithmetic import log
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import from_lanes, to_lanes
 from jaxinfer.constraints import positive_semidefinite
 from jaxinfer.distributions import _conditioning
+from jaxinfer.distributions._discrete import Categorical, accept_probs
 from jaxinfer.distributions._gaussian import (
     DiagonalGaussian,
     Gaussian,
@@ -19,7 +22,6 @@ from jaxinfer.distributions._gaussian import (
     accept,
     apply,
     batch_shape,
-    check_broadcast,
     decompose,
 )
 
@@ -147,10 +149,19 @@ def condition(g: Normal, indices: Any, values: Any) -> Gaussian:
     return _select(result, np.setdiff1d(np.arange(size), chosen))
 
 
-def entropy(p: Normal) -> Array:
-    """The differential entropy in nats; `-inf` if the covariance is singular."""
+def entropy(p: Normal | Categorical) -> Array:
+    """The entropy in nats. That of a Gaussian is differential, and `-inf` if the covariance is singular."""
+    if isinstance(p, Categorical):
+        return _surprise(*accept_probs(**{"p.probs": p.probs}))
     (p,), _ = accept({"p": p})
     return _entropy(p)
+
+
+@compiled()
+def _surprise(p: Array, q: Array | None = None) -> Array:
+    """`-sum p log(p)`, or with `q`, `-sum p log(q / p)`."""
+    safe = jnp.where(p == 0, 1, p)
+    return -(p * log(safe if q is None else jnp.where(p == 0, 1, q) / safe)).sum(-1)
 
 
 def _conditional_variances(g: Normal) -> Array:
@@ -162,13 +173,20 @@ def _entropy(p: Normal) -> Array:
     return jnp.broadcast_to(0.5 * jnp.log(2 * jnp.pi * jnp.e * _conditional_variances(p)).sum(-1), batch_shape(p))
 
 
-def kl_divergence(p: Normal, q: Normal) -> Array:
-    """`KL(p || q)` in nats. It is infinite if just one covariance is singular, and NaN if both are.
+def kl_divergence(p: Normal | Categorical, q: Normal | Categorical) -> Array:
+    """`KL(p || q)` in nats, of two Gaussians or two `Categorical`s.
+
+    It is infinite if `p` has mass where `q` has none, and if just one covariance is singular; NaN if both are.
 
     Example:
         >>> print(kl_divergence(Gaussian([0.0], [[1.0]]), Gaussian([2.0], [[1.0]])))
         2.0
     """
+    if isinstance(p, Categorical) and isinstance(q, Categorical):
+        first, second = accept_probs(**{"p.probs": p.probs, "q.probs": q.probs})
+        _inputs.check_shape("q.probs", second, (*second.shape[:-1], first.shape[-1]))
+        check_broadcast(p=first.shape[:-1], q=second.shape[:-1])
+        return _surprise(first, second)
     (p, q), _ = accept({"p": p, "q": q})
     _check_same_size(("p", "q"), p, q)
     return _kl_divergence(p, q)

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinfer import _inputs
+from jaxinfer._inputs import check_broadcast
 from jaxinfer._numerics import factor
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import from_lanes, to_lanes
@@ -24,10 +25,7 @@ class _Normal(Replaceable):
 
     def interval(self: Any, probability: Any = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends of the central interval of each coordinate that has the given probability."""
-        if not _inputs.is_traced(probability) and not np.all(
-            (np.asarray(probability) > 0) & (np.asarray(probability) < 1)
-        ):
-            raise ValueError(f"probability must be between 0 and 1, such as 0.95, but got {probability}")
+        check_coverage(probability)
         (g,), _ = accept({"": self})
         half = -jax.scipy.special.ndtri(jnp.asarray((1 - probability) / 2, g.mean.dtype)) * g.stddev
         return g.mean - half, g.mean + half
@@ -39,19 +37,13 @@ class _Normal(Replaceable):
         distribution, and `-inf` off it.
         """
         (g,), arrays = accept({"": self}, ("x",), x=x)
-        x, size = arrays["x"], g.mean.shape[-1]
-        x = x.reshape(*x.shape, 1) if size == 1 and x.ndim < 2 and x.shape != (1,) else x
-        _inputs.check_shape("x", x, (*x.shape[:-1], size))
-        check_broadcast(x=x.shape[:-1], mean=batch_shape(g))
-        _inputs.check_not_infinite("x", x)
-        return log_density(g, x)
+        return log_density(g, _inputs.as_points(arrays["x"], batch_shape(g), g.mean.shape[-1]))
 
     def sample(self: Any, key: Array, shape: int | tuple[int, ...] = ()) -> Array:
         """Draws of shape `(*shape, *batch, D)`, differentiable in the parameters."""
         _inputs.check_key(key)
         (g,), _ = accept({"": self})
-        sizes = shape if isinstance(shape, tuple | list) else (shape,)
-        return draw(key, g, tuple(_inputs.as_count("shape", size, 0) for size in sizes))
+        return draw(key, g, _inputs.as_shape(shape))
 
 
 @parameters
@@ -99,17 +91,14 @@ class DiagonalGaussian(_Normal):
 Normal = Gaussian | DiagonalGaussian
 
 
+def check_coverage(probability: Any) -> None:
+    if not _inputs.is_traced(probability) and not np.all((np.asarray(probability) > 0) & (np.asarray(probability) < 1)):
+        raise ValueError(f"probability must be between 0 and 1, such as 0.95, but got {probability}")
+
+
 def batch_shape(g: Normal) -> tuple[int, ...]:
     spread = g.cov.shape[:-2] if isinstance(g, Gaussian) else g.variance.shape[:-1]
     return check_broadcast(**{"mean": g.mean.shape[:-1], "its spread": spread})
-
-
-def check_broadcast(**shapes: tuple[int, ...]) -> tuple[int, ...]:
-    try:
-        return np.broadcast_shapes(*shapes.values())
-    except ValueError:
-        got = " and ".join(f"{shape} for {name}" for name, shape in shapes.items())
-        raise ValueError(f"leading axes must broadcast, but got {got}") from None
 
 
 def accept(normals: dict[str, Any], data: tuple[str, ...] = (), **others: Any) -> tuple[list[Normal], dict[str, Any]]:
@@ -146,13 +135,16 @@ def decompose(cov: Array) -> tuple[Array, Array, Array]:
     return from_lanes(basis), jnp.moveaxis(weights, 0, -1), from_lanes(inverse)
 
 
-def _independent_log_density(error: Array, variance: Array, slack: Array, present: Array | bool) -> Array:
-    """Of independent errors; one of zero variance must be within `slack` of zero."""
+def error_log_densities(error: Array, variance: Array, slack: Array) -> Array:
+    """The log density of each normal error; one of zero variance must be within `slack` of zero."""
     fixed = variance == 0
     safe = jnp.where(fixed, 1, variance)
-    terms = -0.5 * (error / safe * error + jnp.log(2 * jnp.pi * safe))
-    terms = jnp.where(fixed, jnp.where(jnp.abs(error) > slack, -jnp.inf, 0 * error), terms)
-    return jnp.where(present, terms, 0).sum(-1)
+    terms = -0.5 * ((error * lax.rsqrt(safe)) ** 2 + jnp.log(2 * jnp.pi * safe))
+    return jnp.where(fixed, jnp.where(jnp.abs(error) > slack, -jnp.inf, 0 * error), terms)
+
+
+def _independent_log_density(error: Array, variance: Array, slack: Array, present: Array | bool) -> Array:
+    return jnp.where(present, error_log_densities(error, variance, slack), 0).sum(-1)
 
 
 def _full_log_density(cov: Array, error: Array, size: Array, present: Array | bool) -> Array:

@@ -73,7 +73,7 @@ def _accept(side: str, params: Params, belief: Any, step: Any, **others: Any) ->
     _inputs.check_shape("belief.mean", belief.mean, params.initial_mean.shape, hint="; batch beliefs with jax.vmap")
     for name, value, constraint in declared(params):
         if name.startswith(side):
-            now = _at_step(name, value, step) if _params.varies(name, value) else value
+            now = _inputs.at_step(name, value, step) if _params.varies(name, value) else value
             constraint.check(name, now)
             params = params if now is value else params.replace(**{name: now})
     matrix, inputs = getattr(params, f"{side}_input_matrix"), arrays["inputs"]
@@ -83,16 +83,6 @@ def _accept(side: str, params: Params, belief: Any, step: Any, **others: Any) ->
         arrays["inputs"] = _vector("inputs", inputs, matrix.shape[-1])
         real.check("inputs", inputs)
     return params, belief, arrays
-
-
-def _at_step(name: str, value: Any, step: Any) -> Any:
-    if step is None:
-        raise ValueError(f"{name} varies in time, so step= must say which entry to use")
-    if _inputs.is_traced(step):
-        return jnp.asarray(value).at[step].get(mode="fill", wrap_negative_indices=False)
-    if _inputs.as_count("step", step, 0) >= len(value):
-        raise ValueError(f"step must be under the {len(value)} entries of {name}, but got {step}")
-    return value[int(step)]
 
 
 def _vector(name: str, x: Any, size: int) -> Any:

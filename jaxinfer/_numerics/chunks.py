@@ -1,0 +1,161 @@
+"""Recursions over time that run chunks of each sequence side by side, in SIMD lanes or GPU threads.
+
+A folded array is `(steps of a chunk, ..., lanes)`, with lanes for each chunk of each sequence. The recursions must
+restart by themselves at the beginning of a sequence, whatever state they are handed there.
+"""
+
+import functools
+import itertools
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import layout as xla_layout
+
+from jaxinfer._numerics import cpu_loops, loops
+
+# A speculative run gets at least this many steps in which to forget its start.
+WARM_UP = 32
+
+
+def _stored(x: Array) -> Array:
+    """`x`, written out in row-major order. XLA is several times slower at a transpose that it fuses with a slice."""
+    return lax.optimization_barrier(xla_layout.with_layout_constraint(x, xla_layout.Layout(tuple(range(x.ndim)))))
+
+
+class Layout(NamedTuple):
+    """How `batch` sequences of `length` steps are each cut into `chunks` of `steps`."""
+
+    batch: int
+    length: int
+    chunks: int
+    steps: int
+
+    @classmethod
+    def cut(cls, batch: int, length: int, chunks: int) -> "Layout":
+        """Into that many chunks, of which the last few may be padding."""
+        chunks = max(1, min(chunks, length))
+        return cls(batch, length, chunks, -(-length // chunks))
+
+    @property
+    def lanes(self) -> int:
+        return self.batch * self.chunks
+
+    def fold(self, x: Array) -> Array:
+        """Fold `(B or 1, ..., T or 1)`, padding time with zeros. What is shared stays so where it can."""
+        batch, *middle, length = x.shape
+        if length == 1 and self.length > 1:
+            x = jnp.moveaxis(x, (0, -1), (-1, 0))
+            return x if batch == 1 else jnp.repeat(x, self.chunks, -1)
+        x = jnp.concatenate([x, jnp.zeros((batch, *middle, self.chunks * self.steps - length), x.dtype)], -1)
+        x = x.reshape(batch, -1, self.chunks, self.steps)
+        x = jnp.broadcast_to(x, (self.batch if self.chunks > 1 else batch, *x.shape[1:]))
+        return x.transpose(3, 1, 0, 2).reshape(self.steps, *middle, -1)
+
+    def unfold(self, x: Array) -> Array:
+        """A folded array as `(B, T, ...)`."""
+        return _stored(x.reshape(-1, self.lanes).T).reshape(self.batch, -1, *x.shape[1:-1])[:, : self.length]
+
+    def unfold_time_last(self, x: Array) -> Array:
+        """The inverse of `fold`."""
+        moved = _stored(x.reshape(self.steps, -1, self.batch, self.chunks).transpose(2, 1, 3, 0))
+        return moved.reshape(self.batch, *x.shape[1:-1], -1)[..., : self.length]
+
+    def time(self) -> Array:
+        """The index of each step in its sequence, folded."""
+        return (
+            jnp.arange(self.steps, dtype=jnp.int32)[:, None]
+            + jnp.arange(self.lanes, dtype=jnp.int32) % self.chunks * self.steps
+        )
+
+    def total(self, x: Array) -> Array:
+        """The sum of `(..., lanes)` over the chunks of each sequence, `(B, ...)`."""
+        return jnp.moveaxis(x.reshape(*x.shape[:-1], self.batch, self.chunks).sum(-1), -1, 0)
+
+
+class Sweep(NamedTuple):
+    """A recursion, which adds to a tally and writes outputs as it goes. Its state is `(..., lanes)`."""
+
+    advance: Callable[[Any, Any], tuple[Any, Any]]  # (state, inputs) -> (state, notes); states may be stacked
+    record: Callable[[Any, Any, Any], tuple[Any, Any]]  # (tally, notes, inputs) -> (tally, outputs)
+    inputs: Any  # folded, or with one step if the same at all
+    guess: Any  # a state that rules nothing out
+    tally: Any  # before the first step
+    reverse: bool
+
+    def step(self, carry: tuple[Any, Any], now: Any) -> tuple[tuple[Any, Any], Any]:
+        state, notes = self.advance(carry[0], now)
+        tally, outputs = self.record(carry[1], notes, now)
+        return (state, tally), outputs
+
+    def run(self, start: Any = None, *, fuse: bool = False) -> tuple[Any, Any]:
+        """The tally and the outputs. Lanes begin from `start`, which they need not if they hold whole sequences.
+
+        With `fuse`, the steps must suit `cpu_loops.scan`.
+        """
+        step = jax.checkpoint(self.step, prevent_cse=False)  # so that differentiation stores only the states
+        plain, fused = (functools.partial(way.scan, step, reverse=self.reverse) for way in (loops, cpu_loops))
+        args = (self.guess if start is None else start, self.tally), self.inputs
+        carry, outputs = lax.platform_dependent(*args, cpu=fused, default=plain) if fuse else plain(*args)
+        return carry[1], outputs
+
+    def speculate(
+        self, layout: Layout, agree: Callable[[Any, Any], Array], sound: Callable[[Any], Array]
+    ) -> tuple[Any, Any, Array]:
+        """`run` for a recursion that forgets its start, and whether it did so soon enough for the result to be right.
+
+        The end of each chunk, run from the guess, gives its neighbour a start. The result stands if every chunk then
+        ends in a state that `agree`s with that start; if not, the chunks run again from the new ends. A tally that is
+        not `sound` ends the attempt.
+        """
+        steps, step = layout.steps, jax.jit(self.step)
+        # Past this many runs, one lane for each sequence is the cheaper way.
+        limit = min(layout.chunks + 1, max(4, math.isqrt(layout.chunks)))
+
+        def at(position: Array | int) -> Any:
+            return jax.tree.map(
+                lambda x: x[0] if len(x) == 1 else lax.dynamic_index_in_dim(x, position, 0, False), self.inputs
+            )
+
+        def body(i: Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
+            position = steps - 1 - i if self.reverse else i
+            carry, row = step(loop[0], at(position))
+            return carry, jax.tree.map(lambda x, y: lax.dynamic_update_index_in_dim(x, y, position, 0), loop[1], row)
+
+        def run(loop: tuple[Array, Array, Any, Any, Any]) -> tuple[Array, Array, Any, Any, Any]:
+            count, _, start, _, outputs = loop
+            first = jnp.where(count == 0, max(0, steps - max(WARM_UP, steps // 6)), 0)
+            (end, tally), outputs = lax.fori_loop(first, jnp.int32(steps), body, ((start, self.tally), outputs))
+            handed = self._hand_on(end)
+            return count + 1, (count > 0) & agree(handed, start), handed, tally, outputs
+
+        shapes = step.eval_shape((self.guess, self.tally), jax.eval_shape(at, 0))[1]
+        fills = itertools.count(int(self.reverse), 2)  # XLA would build equal arrays once, and then copy them
+        blank = jax.tree.map(lambda x: jnp.full((steps, *x.shape), next(fills), x.dtype), shapes)
+        start = (jnp.int32(0), jnp.bool_(False), self.guess, self.tally, blank)
+        _, agreed, _, tally, outputs = lax.while_loop(lambda s: ~s[1] & (s[0] < limit) & sound(s[3]), run, start)
+        return tally, outputs, agreed
+
+    def starts(self, layout: Layout, identity: Any, compose: Callable[[Any, Any], Any]) -> Any:
+        """The exact state, up to scale, with which each chunk begins; found in logarithmic depth.
+
+        `identity` stacks a basis of states. Running it through a chunk gives that chunk's map from start to end, and
+        `compose(earlier, later)` joins two maps.
+        """
+        maps, _ = loops.scan(lambda x, now: (self.advance(x, now)[0], None), identity, self.inputs, self.reverse)
+
+        def apart(tree: Any) -> Any:
+            return jax.tree.map(lambda x: x.reshape(*x.shape[:-1], layout.batch, layout.chunks), tree)
+
+        def joined(tree: Any) -> Any:
+            return jax.tree.map(lambda x: x.reshape(*x.shape[:-2], -1), tree)
+
+        maps = loops.prefixes(lambda a, b: apart(compose(joined(a), joined(b))), apart(maps), -1, self.reverse)
+        # Each of these maps includes a restart, so all its rows are alike.
+        return self._hand_on(jax.tree.map(lambda x: x[0], joined(maps)))
+
+    def _hand_on(self, ends: Any) -> Any:
+        return jax.tree.map(lambda x: jnp.roll(x, -1 if self.reverse else 1, -1), ends)

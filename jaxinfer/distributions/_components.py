@@ -1,0 +1,130 @@
+"""A distribution with a leading axis of `K` components, against `N` rows: what mixtures and hidden chains need of it.
+
+Data are `Rows`, or `(N,)` symbols for a `Categorical`, with -1 where there is none. Weights are `(K, N)`.
+"""
+
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxinfer._numerics import factor, small
+from jaxinfer._numerics.arithmetic import log
+from jaxinfer._numerics.small import from_lanes, to_lanes
+from jaxinfer.distributions import _discrete, _gaussian, _gaussian_rows
+from jaxinfer.distributions._discrete import Categorical, Poisson
+from jaxinfer.distributions._gaussian import DiagonalGaussian, Gaussian
+from jaxinfer.distributions._gaussian_rows import has_weight
+from jaxinfer.distributions._rows import sum_in_blocks
+
+Components = Gaussian | DiagonalGaussian | Categorical | Poisson
+
+# Up to this many symbols, weights are tallied by a product, which is faster than a scatter.
+FEW_SYMBOLS = 128
+
+
+class Refit(NamedTuple):
+    """The result of an M step."""
+
+    value: Any
+    gain: Array  # a lower bound on the rise of the weighted log-likelihood, free of cancellation
+    collapsed: Array  # how many variances rest on a floor
+
+
+def _spread(g: Gaussian | DiagonalGaussian) -> Array:
+    return g.cov if isinstance(g, Gaussian) else g.variance
+
+
+def probabilities(components: Categorical, symbols: Array) -> Array:
+    """The `(K, N)` probability of each symbol under each component."""
+    return _discrete.look_up(components.probs, jnp.arange(len(components.probs))[:, None], symbols)
+
+
+def log_probabilities(components: Components, data: Any) -> Array:
+    """The `(K, N)` log density of each row under each component."""
+    if isinstance(components, Categorical):
+        return log(probabilities(components, data))
+    if isinstance(components, Poisson):
+
+        def term(x: Array, observed: Array, rate: Array) -> Array:
+            return jnp.where(observed, _discrete.count_terms(rate, x), 0)
+
+        constants = jnp.where(data.observed, _discrete.count_constants(data.values), 0).sum(0)
+        return constants + small.reduce_terms(jnp.add, term, data.values, data.observed, components.rate.T[..., None])
+    return _gaussian_rows.table(components.mean, _spread(components), data)
+
+
+def refit_probs(probs: Array, counts: Array, pseudocount: Array | float) -> Refit:
+    """The most probable `(..., V)` probabilities given their counts. Zeros stay zero, and a row without counts stays."""
+    counts = jnp.where(probs > 0, counts + pseudocount, 0)
+    totals = counts.sum(-1, keepdims=True)
+    best = jnp.where(has_weight(totals), counts * factor.reciprocal(totals, has_weight(totals)), probs)
+    old, new, totals = lax.stop_gradient((probs, best, totals))
+    return Refit(best, (totals * (jnp.sqrt(new) - jnp.sqrt(old)) ** 2).sum(), jnp.int32(0))
+
+
+def _tally(symbols: Array, weights: Array, size: int) -> Array:
+    if size > FEW_SYMBOLS:
+        return jnp.zeros((size, len(weights)), weights.dtype).at[symbols].add(weights.T, wrap_negative_indices=False).T
+    return sum_in_blocks(lambda s, w: w @ jax.nn.one_hot(s, size, dtype=w.dtype), size, symbols, weights)
+
+
+def refit(
+    components: Components, data: Any, weights: Array, frozen: frozenset[str] = frozenset(), pseudocount: Any = 0.0
+) -> Refit:
+    """Fit each component to the weighted rows, given its `frozen` fields. The pseudocount is for symbols."""
+    if frozen >= vars(components).keys():
+        return Refit(components, jnp.zeros((), weights.dtype), jnp.int32(0))
+    if isinstance(components, Categorical):
+        result = refit_probs(components.probs, _tally(data, weights, components.probs.shape[1]), pseudocount)
+        return result._replace(value=Categorical(result.value))
+    if isinstance(components, Poisson):
+        rate, counts = _gaussian_rows.weighted_means(
+            data._replace(reference=0 * data.reference), weights, components.rate
+        )
+        gain = (counts * (jnp.sqrt(rate) - jnp.sqrt(components.rate)) ** 2).sum()
+        return Refit(Poisson(rate), lax.stop_gradient(gain), jnp.int32(0))
+    mean, spread, collapsed = _gaussian_rows.fit(
+        components.mean,
+        _spread(components),
+        data,
+        weights,
+        free_mean="mean" not in frozen,
+        free_spread=frozen <= {"mean"},
+    )
+    old, new = lax.stop_gradient((components, type(components)(mean, spread)))
+    # The divergence of two Gaussians is at least that of any one feature.
+    steps = ((new.mean - old.mean) ** 2 / 2 + (new.stddev - old.stddev) ** 2 / 2) / old.variance
+    gain = jnp.where(data.used, weights, 0).sum(1) @ jnp.where(old.variance > 0, steps, 0).max(1)
+    return Refit(type(components)(mean, spread), lax.stop_gradient(gain), collapsed)
+
+
+def draw(key: Array, components: Any, chosen: Array) -> Array:
+    """A draw from each `chosen` component, of any distribution that has `.sample(key)`."""
+    if isinstance(components, Categorical):
+        uniform = jax.random.uniform(key, chosen.shape, components.probs.dtype)
+        return _discrete.search(_discrete.thresholds(components.probs), chosen, uniform)
+    if isinstance(components, Poisson):
+        return _discrete.draw_counts(key, components.rate[chosen])
+    if isinstance(components, DiagonalGaussian):
+        return _gaussian.draw(key, DiagonalGaussian(components.mean[chosen], components.variance[chosen]))
+    roots = from_lanes(factor.root(to_lanes(components.cov))) if isinstance(components, Gaussian) else None
+
+    def one(key: Array, index: Array) -> Array:
+        if roots is None:
+            return components.sample(key)[index]
+        return components.mean[index] + (roots[index] * jax.random.normal(key, roots.shape[-1:], roots.dtype)).sum(1)
+
+    rows = jax.random.split(key, chosen.size), chosen.ravel()
+    draws = lax.map(lambda row: one(*row), rows, batch_size=min(chosen.size, 4096))
+    return draws.reshape(chosen.shape + draws.shape[1:])
+
+
+def num_params(components: Components) -> int:
+    """The free parameters of all components."""
+    if isinstance(components, Categorical):
+        return components.probs.size - len(components.probs)
+    if isinstance(components, Gaussian):
+        return components.mean.size * (components.mean.shape[1] + 3) // 2
+    return sum(x.size for x in jax.tree.leaves(components))

@@ -1,0 +1,190 @@
+"""`K` Gaussians against `N` rows with gaps: their log densities, and their weighted fits.
+
+Means are `(K, D)`, and a spread is `(K, D)` variances or `(K, D, D)` covariances. Differences from a mean are always
+taken first, so data far from zero cost no digits. A feature that earlier ones determine adds nothing to the density.
+"""
+
+import functools
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from jaxinfer._numerics import factor, small
+from jaxinfer.distributions._gaussian import error_log_densities
+from jaxinfer.distributions._rows import Rows, sum_in_blocks, table_in_blocks
+
+# Up to this many features, products with a covariance's factor are written out, and fuse into one pass over the rows.
+FEW_FEATURES = 6
+
+
+class Eliminated(NamedTuple):
+    """Errors from a Gaussian's mean after each observed feature is regressed out of the later and the missing ones."""
+
+    errors: Array  # (D, columns, *lanes)
+    cov: Array  # (D, D, *lanes): between missing features, their covariance given the observed ones
+    variances: Array  # (D, *lanes): of the errors of observed features
+
+
+def _eliminate(cov: Array, errors: Array, observed: Array, floors: Array | None = None) -> Eliminated:
+    """In the layout of `small`. Variances are raised to any `floors`; else they are zero or NaN if not positive."""
+    index, marginal = small.index_like(len(cov), cov), lax.stop_gradient(small.diagonal(cov))
+    cutoff = (2 + len(cov) / 2) * jnp.finfo(cov.dtype).eps
+
+    def step(state: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
+        errors, cov = state
+        variance, later = cov[i, i], (index > i) | ~observed
+        if floors is None:
+            stray = (index >= i) & ~(jnp.abs(cov[i]) <= factor.INDEFINITE * jnp.sqrt(marginal) * jnp.sqrt(marginal[i]))
+            variance = jnp.where(variance > cutoff * marginal[i], variance, jnp.where(stray.any(0), jnp.nan, 0))
+        else:
+            variance = jnp.maximum(variance, floors[i])
+        ratios = jnp.where(later, cov[i] * factor.reciprocal(variance, observed[i] & (variance != 0)), 0)[:, None]
+        return (errors - ratios * errors[i], cov - ratios * cov[i]), variance
+
+    lanes = jnp.broadcast_shapes(cov.shape[2:], errors.shape[2:], observed.shape[1:])
+    start = tuple(jnp.broadcast_to(x, x.shape[:2] + lanes) for x in (errors, cov))
+    (errors, cov), variances = lax.scan(step, start, jnp.arange(len(cov)))
+    return Eliminated(errors, cov, variances)
+
+
+def _as_lanes(cov: Array) -> Array:
+    return small.symmetrize(small.to_lanes(cov))
+
+
+def _eliminate_rows(mean: Array, cov: Array, values: Array, observed: Array) -> Eliminated:
+    """With lanes `(K, rows)`. The error of a missing feature comes back as minus its conditional mean."""
+    errors = jnp.where(observed[:, None], values[:, None] - mean.T[..., None], 0)
+    return _eliminate(_as_lanes(cov)[..., None], errors[:, None], observed[:, None])
+
+
+def table(mean: Array, spread: Array, rows: Rows) -> Array:
+    """The log density of each row under each Gaussian, `(K, N)`; zero for a row that is not observed."""
+    count, size = mean.shape
+    centers, rounding = mean.T[..., None], 256 * jnp.finfo(mean.dtype).eps
+    if spread.ndim == 2 or size == 1:
+
+        def term(x: Array, observed: Array, center: Array, variance: Array) -> Array:
+            return jnp.where(observed, error_log_densities(x - center, variance, rounding * jnp.abs(center)), 0)
+
+        variances = spread.reshape(count, size).T[..., None]
+        return small.reduce_terms(jnp.add, term, rows.values, rows.observed, centers, variances)
+
+    cov = _as_lanes(spread)
+    whitener, _, variances = _eliminate(cov, small.identity(size, cov), jnp.ones((size, 1), bool))
+    sizes = lax.stop_gradient(jnp.abs(mean.T) + 4 * jnp.sqrt(small.diagonal(cov)))
+    slack = rounding * small.row_sums(jnp.abs(lax.stop_gradient(whitener)) * sizes)[..., None]
+
+    def of_block(values: Array) -> Array:
+        errors = jnp.einsum("ijk,kjn->kin", whitener, values - mean[..., None])
+        return error_log_densities(errors, variances.T[..., None], jnp.swapaxes(slack, 0, 1)).sum(1)
+
+    def whole() -> Array:
+        if size > FEW_FEATURES:
+            return jnp.where(rows.used, table_in_blocks(of_block, count * size, rows.values), 0)
+        errors = [rows.values[i] - centers[i] for i in range(size)]
+        white = [sum((whitener[i, j, :, None] * errors[j] for j in range(i)), errors[i]) for i in range(size)]
+        terms = [error_log_densities(z, variances[i, :, None], slack[i]) for i, z in enumerate(white)]
+        return jnp.where(rows.observed[0], functools.reduce(jnp.add, terms), 0)
+
+    def of_block_with_gaps(values: Array, observed: Array) -> Array:
+        errors, _, own = _eliminate_rows(mean, spread, values, observed)
+        terms = error_log_densities(errors[:, 0], own, slack) + 0 * variances[..., None]  # NaN if indefinite anywhere
+        return jnp.where(observed[:, None], terms, 0).sum(0)
+
+    return rows.branch(whole, lambda: table_in_blocks(of_block_with_gaps, count * size**2, rows.values, rows.observed))
+
+
+def has_weight(totals: Array) -> Array:
+    """Whether a sum of weights is large enough to divide by, under differentiation too."""
+    return totals > 8 * jnp.finfo(totals.dtype).tiny ** 0.5
+
+
+def weighted_means(rows: Rows, weights: Array, default: Array) -> tuple[Array, Array]:
+    """The `(K, D)` means of the observed entries under `(K, N)` weights, or the `default`; and their total weights."""
+
+    def sums(values: Array, observed: Array, weights: Array) -> Array:
+        return weights @ jnp.concatenate([jnp.where(observed, values - rows.reference, 0), observed]).T
+
+    totals = sum_in_blocks(sums, len(weights) + 2 * len(rows.values), rows.values, rows.observed, weights)
+    offsets, counts = jnp.split(totals, 2, 1)
+    return jnp.where(
+        has_weight(counts), rows.reference.T + offsets / jnp.where(has_weight(counts), counts, 1), default
+    ), counts
+
+
+def _diagonal_moments(center: Array, rows: Rows, weights: Array) -> tuple[Array, Array]:
+    def sums(values: Array, observed: Array, weights: Array) -> tuple[Array, Array]:
+        errors = jnp.where(observed, values - center[..., None], 0)
+        return (weights[:, None] * errors).sum(-1), (weights[:, None] * errors * errors).sum(-1)
+
+    return sum_in_blocks(sums, center.size, rows.values, rows.observed, weights)
+
+
+def _full_moments(center: Array, mean: Array, cov: Array, rows: Rows, weights: Array) -> tuple[Array, Array]:
+    """Weighted sums of the errors from `center` and of their squares, expected under `mean` and `cov` at the gaps."""
+
+    def sums(errors: Array, weights: Array) -> tuple[Array, Array]:
+        weighted = weights[:, None] * errors
+        return weighted.sum(-1), weighted @ errors.mT
+
+    def whole(values: Array, weights: Array) -> tuple[Array, Array]:
+        return sums(values - center[..., None], weights)
+
+    def with_gaps(values: Array, observed: Array, weights: Array) -> tuple[Array, Array]:
+        errors, unknown, _ = _eliminate_rows(mean, cov, values, observed)
+        expected = (mean - center)[..., None] - jnp.swapaxes(errors[:, 0], 0, 1)
+        first, second = sums(jnp.where(observed, values - center[..., None], expected), weights)
+        both = (~observed[:, None] & ~observed)[:, :, None]
+        return first, second + small.from_lanes((jnp.where(both, unknown, 0) * weights).sum(-1))
+
+    return rows.branch(
+        lambda: sum_in_blocks(whole, center.size, rows.values, weights),
+        lambda: sum_in_blocks(with_gaps, cov.size, rows.values, rows.observed, weights),
+    )
+
+
+def _floors(mean: Array, variances: Array, rows: Rows) -> tuple[Array, Array]:
+    """The `(K, D)` least variances that floats resolve at these means, and which features vary at all."""
+    info, reach = jnp.finfo(mean.dtype), jnp.abs(rows.values - rows.reference).max(1)
+    # At zero the spacing of floats sets no limit, so the floor is far below the range of the feature; or below one, if
+    # that is always zero.
+    scale = jnp.where(reach > 0, reach, jnp.where(rows.reference[:, 0] == 0, 1, 0))
+    least = jnp.maximum(jnp.maximum(info.eps * jnp.abs(mean), info.eps**1.5 * scale) ** 2, info.tiny / info.eps)
+    return lax.stop_gradient((jnp.maximum(least, (16 + 2 * mean.shape[1]) * info.eps * variances), reach > 0))
+
+
+def fit(
+    mean: Array, spread: Array, rows: Rows, weights: Array, *, free_mean: bool = True, free_spread: bool = True
+) -> tuple[Array, Array, Array]:
+    """The means and spreads of highest weighted likelihood, and how many variances rest on a floor that the data lack.
+
+    With covariances and gaps this is one step of EM from the given Gaussians. One without weight stays as it is.
+    """
+    weights, diagonal = jnp.where(rows.used, weights, 0), spread.ndim == 2 or mean.shape[1] == 1
+    center, counts = weighted_means(rows, weights, mean)
+    center = center if free_mean else mean
+    if diagonal:
+        first, second = _diagonal_moments(center, rows, weights)
+    else:
+        first, second = _full_moments(center, mean, spread, rows, weights)
+        counts = weights.sum(1, keepdims=True)
+    alive = has_weight(counts)
+    share = factor.reciprocal(counts, alive)
+    shift = first * share if free_mean else jnp.zeros_like(first)
+    mean = jnp.where(alive, center + shift, mean)
+    if not free_spread:
+        return mean, spread, jnp.int32(0)
+    if diagonal:
+        variances = second * share - shift**2
+        floors, varies = _floors(mean, variances, rows)
+        best, low = jnp.maximum(variances, floors), variances < floors
+    else:
+        cov = factor.tidy(small.to_lanes(second * share[..., None] - shift[..., None] * shift[:, None]))
+        floors, varies = _floors(mean, small.diagonal(cov).T, rows)
+        _, rest, raised = _eliminate(lax.stop_gradient(cov), cov[:, :0], jnp.ones((len(cov), 1), bool), floors.T)
+        low = (raised == floors.T).T
+        lift = lax.stop_gradient(jnp.where(low.T, raised - small.diagonal(rest), 0))
+        best, alive = small.from_lanes(cov + small.identity(len(cov), cov) * lift), alive[..., None]
+    collapsed = (low & varies & has_weight(counts)).sum(dtype=jnp.int32)
+    return mean, jnp.where(alive, best, spread.reshape(best.shape)).reshape(spread.shape), collapsed

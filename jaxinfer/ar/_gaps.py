@@ -108,11 +108,9 @@ def build(params: Params, data: Data, ahead: int = 0) -> Problem:
         hidden = jnp.ones_like(given)
     mean = jnp.where(given, y[:, :order].reshape(batch, width), mean) - jnp.tile(center, order)
     cov = jnp.where(given[:, None], 0, cov)
-    y = (
-        (y - center[:, None])
-        .at[:, :order]
-        .add(jnp.where(hidden, jnp.nan, 0).astype(y.dtype).reshape(batch, order, size))
-    )
+    # What the law of the first window already holds is not observed again.
+    hidden = jnp.pad(hidden.reshape(batch, order, size), [(0, 0), (0, len(steps) - order), (0, 0)])
+    y = jnp.where(hidden, jnp.nan, y - center[:, None])
 
     model, masks = _model.build(state_space(params, mean[0], cov[0]), StateSpaceData(y, None, ends))
     offset = jnp.pad(_recursion.centered_offset(params, center), [(0, 0), (width - size, 0)])

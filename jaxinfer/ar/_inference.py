@@ -120,9 +120,9 @@ def _forecast(params: Params, data: Data, num_steps: int, gaps: bool | None) -> 
         means, covs = (last(outputs[name][:, :, :size, :size], problem.ends, num_steps) for name in ("means", "covs"))
         return means[..., 0] + problem.center[:, None], covs, outputs["log_likelihood"]
 
-    # Given the last window, earlier gaps do not matter.
+    # Given the last window, earlier gaps do not matter, so the filter may not be needed after all.
     unknown = jnp.isnan(windows).any((1, 2)) | (short & is_joint(params))
-    means, covs, likelihood = branch(gaps and None, unknown, complete, incomplete)
+    means, covs, likelihood = branch(None if gaps else gaps, unknown, complete, incomplete)
     invalid = jnp.isinf(data.y).any((1, 2)) | (short & (not is_joint(params))) | jnp.isnan(likelihood)
     invalid |= jnp.isnan(factor.factorize(params.noise_cov)[0].weights).any()
     result = Gaussian(

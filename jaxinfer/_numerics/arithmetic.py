@@ -51,7 +51,7 @@ class Numbers:
 
     def stored(self) -> Self:
         """The same, computed once. XLA would otherwise repeat the work for each entry of an outer product."""
-        return lax.optimization_barrier(self)
+        return jax.tree.map(small.stored, self)
 
     def split(self) -> tuple[Self, Self]:
         """The numbers scaled so that each lane sums to one over all its axes, and the `(1, lanes)` sums."""
@@ -186,23 +186,23 @@ class Wide(Numbers):
 
     def sum(self, axis: int) -> Self:
         top = jnp.maximum(small.max_along(self.exponent, axis), jnp.finfo(self.exponent.dtype).min)
-        terms = lax.optimization_barrier(self.mantissa * _power_of_two(self.exponent - top, 0))
+        terms = small.stored(self.mantissa * _power_of_two(self.exponent - top, 0))
         return self._scaled(small.sum_along(terms, axis), top)
 
     def times(self, matrix: Self) -> Self:
         exponents = _entries(self.exponent), matrix.exponent
         top = small.reduce_terms(small.larger, jnp.add, *exponents)
-        top = lax.optimization_barrier(jnp.maximum(top, jnp.finfo(top.dtype).min))
+        top = small.stored(jnp.maximum(top, jnp.finfo(top.dtype).min))
 
         def term(a: Array, b: Array, i: Array, j: Array) -> Array:
             return a * b * _power_of_two(i + j - top, 0)
 
         return self._scaled(
-            small.reduce_terms(jnp.add, term, _entries(self.mantissa), matrix.mantissa, *exponents), top
+            small.reduce_terms(jnp.add, term, _entries(self.mantissa), matrix.mantissa, *exponents, size=3), top
         )
 
     def _scaled(self, x: Array, exponent: Array) -> Self:
-        result = self.of(lax.optimization_barrier(x))
+        result = self.of(small.stored(x))
         return type(self)(result.mantissa, result.exponent + exponent).stored()
 
     def agrees(self, other: Self) -> Array:

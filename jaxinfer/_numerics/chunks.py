@@ -5,7 +5,6 @@ restart by themselves at the beginning of a sequence, whatever state they are ha
 """
 
 import functools
-import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -13,17 +12,12 @@ from typing import Any, NamedTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import layout as xla_layout
 
 from jaxinfer._numerics import cpu_loops, loops
+from jaxinfer._numerics.small import stored
 
 # A speculative run gets at least this many steps in which to forget its start.
 WARM_UP = 32
-
-
-def _stored(x: Array) -> Array:
-    """`x`, written out in row-major order. XLA is several times slower at a transpose that it fuses with a slice."""
-    return lax.optimization_barrier(xla_layout.with_layout_constraint(x, xla_layout.Layout(tuple(range(x.ndim)))))
 
 
 class Layout(NamedTuple):
@@ -57,19 +51,17 @@ class Layout(NamedTuple):
 
     def unfold(self, x: Array) -> Array:
         """A folded array as `(B, T, ...)`."""
-        return _stored(x.reshape(-1, self.lanes).T).reshape(self.batch, -1, *x.shape[1:-1])[:, : self.length]
+        # XLA is several times slower at a transpose that it fuses with a slice.
+        return stored(x.reshape(-1, self.lanes).T).reshape(self.batch, -1, *x.shape[1:-1])[:, : self.length]
 
     def unfold_time_last(self, x: Array) -> Array:
         """The inverse of `fold`."""
-        moved = _stored(x.reshape(self.steps, -1, self.batch, self.chunks).transpose(2, 1, 3, 0))
+        moved = stored(x.reshape(self.steps, -1, self.batch, self.chunks).transpose(2, 1, 3, 0))
         return moved.reshape(self.batch, *x.shape[1:-1], -1)[..., : self.length]
 
-    def time(self) -> Array:
-        """The index of each step in its sequence, folded."""
-        return (
-            jnp.arange(self.steps, dtype=jnp.int32)[:, None]
-            + jnp.arange(self.lanes, dtype=jnp.int32) % self.chunks * self.steps
-        )
+    def offsets(self) -> Array:
+        """The step of its sequence at which each lane begins."""
+        return jnp.arange(self.lanes, dtype=jnp.int32) % self.chunks * self.steps
 
     def total(self, x: Array) -> Array:
         """The sum of `(..., lanes)` over the chunks of each sequence, `(B, ...)`."""
@@ -91,15 +83,21 @@ class Sweep(NamedTuple):
         tally, outputs = self.record(carry[1], notes, now)
         return (state, tally), outputs
 
-    def run(self, start: Any = None, *, fuse: bool = False) -> tuple[Any, Any]:
-        """The tally and the outputs. Lanes begin from `start`, which they need not if they hold whole sequences.
+    def run_differentiably(self) -> tuple[Any, Any]:
+        """The tally and the outputs, if lanes hold whole sequences. Differentiation stores only the states."""
+        step = jax.checkpoint(self.step, prevent_cse=False)
+        carry, outputs = loops.scan(step, (self.guess, self.tally), self.inputs, self.reverse)
+        return carry[1], outputs
 
-        With `fuse`, the steps must suit `cpu_loops.scan`.
-        """
-        step = jax.checkpoint(self.step, prevent_cse=False)  # so that differentiation stores only the states
-        plain, fused = (functools.partial(way.scan, step, reverse=self.reverse) for way in (loops, cpu_loops))
-        args = (self.guess if start is None else start, self.tally), self.inputs
-        carry, outputs = lax.platform_dependent(*args, cpu=fused, default=plain) if fuse else plain(*args)
+    def run(self, start: Any, *, fuse: bool) -> tuple[Any, Any]:
+        """The same, faster, with each lane beginning from `start`. For `fuse`, see `cpu_loops.scan`."""
+        step = jax.jit(self.step)
+        carry, outputs = lax.platform_dependent(
+            (start, self.tally),
+            self.inputs,
+            cpu=functools.partial(cpu_loops.scan, step, reverse=self.reverse, fuse=fuse),
+            default=functools.partial(loops.scan, step, reverse=self.reverse),
+        )
         return carry[1], outputs
 
     def speculate(
@@ -115,26 +113,14 @@ class Sweep(NamedTuple):
         # Past this many runs, one lane for each sequence is the cheaper way.
         limit = min(layout.chunks + 1, max(4, math.isqrt(layout.chunks)))
 
-        def at(position: Array | int) -> Any:
-            return jax.tree.map(
-                lambda x: x[0] if len(x) == 1 else lax.dynamic_index_in_dim(x, position, 0, False), self.inputs
-            )
-
-        def body(i: Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
-            position = steps - 1 - i if self.reverse else i
-            carry, row = step(loop[0], at(position))
-            return carry, jax.tree.map(lambda x, y: lax.dynamic_update_index_in_dim(x, y, position, 0), loop[1], row)
-
         def run(loop: tuple[Array, Array, Any, Any, Any]) -> tuple[Array, Array, Any, Any, Any]:
             count, _, start, _, outputs = loop
             first = jnp.where(count == 0, max(0, steps - max(WARM_UP, steps // 6)), 0)
-            (end, tally), outputs = lax.fori_loop(first, jnp.int32(steps), body, ((start, self.tally), outputs))
+            (end, tally), outputs = cpu_loops.scan_into(step, jnp.int32(first), (start, self.tally), self.inputs, outputs, reverse=self.reverse)
             handed = self._hand_on(end)
             return count + 1, (count > 0) & agree(handed, start), handed, tally, outputs
 
-        shapes = step.eval_shape((self.guess, self.tally), jax.eval_shape(at, 0))[1]
-        fills = itertools.count(int(self.reverse), 2)  # XLA would build equal arrays once, and then copy them
-        blank = jax.tree.map(lambda x: jnp.full((steps, *x.shape), next(fills), x.dtype), shapes)
+        blank = cpu_loops.unwritten(step, (self.guess, self.tally), self.inputs, self.reverse)
         start = (jnp.int32(0), jnp.bool_(False), self.guess, self.tally, blank)
         _, agreed, _, tally, outputs = lax.while_loop(lambda s: ~s[1] & (s[0] < limit) & sound(s[3]), run, start)
         return tally, outputs, agreed

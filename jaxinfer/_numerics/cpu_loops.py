@@ -5,6 +5,7 @@ because XLA copies long rows with SIMD but small matrices entry by entry.
 """
 
 import functools
+import itertools
 import math
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -15,6 +16,7 @@ from jax import Array, lax
 from jax.experimental.xla_metadata import set_xla_metadata
 
 from jaxinfer._numerics.loops import Outputs, Recursion, select, total, zeros
+from jaxinfer._numerics.small import stored
 
 # From JAX 0.12, a loop is no longer one kernel if two of its operations each see 256 KiB of arrays, even to take one
 # row. So loops run on tiles of time in which no array is larger than this.
@@ -70,47 +72,56 @@ def _tile_length(inputs: Any, shapes: Any) -> int:
     return max(1, TILE_BYTES // max(sizes + [x.size * x.dtype.itemsize for x in jax.tree.leaves(shapes)]))
 
 
-def _first(inputs: Any) -> Any:
-    return jax.tree.map(lambda x: x[0], inputs)
+def _after(position: Array, x: Array) -> Array:
+    """The same position, which the compiler takes to depend on `x`."""
+    return jnp.minimum(position, position + (x[(0,) * x.ndim] != 0).astype(position.dtype))
 
 
-def _run_tile(
-    fuse: bool, reverse: bool, step: Callable[..., Any], size: int, written: Any, count: Any, carry: Any, *args: Any
-) -> tuple[Any, Outputs]:
-    """The first `count` of a tile's steps, in the order of the recursion; its other rows are zero."""
+def scan_into(
+    step: Callable[[Any, Any], tuple[Any, Any]], first: Array, start: Any, inputs: Any, outputs: Any, *, reverse: bool
+) -> tuple[Any, Any]:
+    """`loops.scan` from its `first` step on, overwriting those steps of `outputs`.
 
-    def loop(count: Array, carry: Any, *args: Any) -> tuple[Any, Outputs]:
-        def body(i: Array, state: tuple[Any, Outputs]) -> tuple[Any, Outputs]:
-            t = size - 1 - i if reverse else i
-            carry, outputs = step(t, state[0], *args)
-            return carry, _write(state[1], _as_rows(outputs), t)
+    Each access to a large array is made to depend on the one before, so that the loop can still be one kernel.
+    """
+    length = max(map(len, jax.tree.leaves(inputs)))
 
-        return lax.fori_loop(jnp.int32(0), count, body, (carry, _blank(written, size)))
+    def body(i: Array, loop: tuple[Any, Any]) -> tuple[Any, Any]:
+        t = length - 1 - i if reverse else i
 
-    return _one_kernel(loop, jnp.int32(count), carry, *args) if fuse else loop(jnp.int32(count), carry, *args)
+        def read(x: Array) -> Array:
+            nonlocal t
+            row = _window(x, t, 1)[0]
+            if len(x) > 1 and x.size * x.dtype.itemsize > TILE_BYTES:
+                row = stored(row)
+                t = _after(t, row)
+            return row
+
+        def write(x: Array, row: Array) -> Array:
+            nonlocal t
+            x = lax.dynamic_update_index_in_dim(x, row, t, 0, allow_negative_indices=False)
+            t = _after(t, x) if x.size * x.dtype.itemsize > TILE_BYTES else t
+            return x
+
+        carry, rows = step(loop[0], jax.tree.map(read, inputs))
+        return carry, jax.tree.map(write, loop[1], rows)
+
+    return lax.fori_loop(first, jnp.int32(length), body, (start, outputs))
 
 
-def scan(step: Callable[[Any, Any], tuple[Any, Any]], start: Any, inputs: Any, reverse: bool) -> tuple[Any, Any]:
-    """`loops.scan` of a small step, as one kernel for each tile of time. The step must suit `_one_kernel`."""
-    length, examples = max(map(len, jax.tree.leaves(inputs))), jax.eval_shape(_first, inputs)
-    leaves, structure = jax.tree.flatten(jax.eval_shape(step, start, examples)[1])
-    shapes, rows = {str(i): x for i, x in enumerate(leaves)}, jax.tree.map(lambda x: x.reshape(len(x), -1), inputs)
-    tile = min(length, _tile_length(inputs, shapes))
+def unwritten(step: Callable[[Any, Any], tuple[Any, Any]], start: Any, inputs: Any, reverse: bool) -> Any:
+    """Room for the outputs of `scan_into`."""
+    length = max(map(len, jax.tree.leaves(inputs)))
+    shapes = jax.eval_shape(step, start, jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], inputs)))[1]
+    fills = itertools.count(int(reverse), 2)  # XLA would build equal arrays once, and then copy them
+    return jax.tree.map(lambda x: jnp.full((length, *x.shape), next(fills), x.dtype), shapes)
 
-    def flat_step(t: Array, carry: Any, rows: Any) -> tuple[Any, Outputs]:
-        carry, outputs = step(carry, _read(rows, t, examples))
-        return carry, dict(zip(shapes, jax.tree.leaves(outputs), strict=True))
 
-    def run_tile(i: Array | int, state: tuple[Any, Outputs]) -> tuple[Any, Outputs]:
-        # The tile that runs first is the short one, so that the second overwrites its unused rows.
-        short = (length - 1) % tile + 1
-        done, count = jnp.maximum(short + (i - 1) * tile, 0), jnp.where(i == 0, short, tile)
-        begin = length - tile - done if reverse else done
-        carry, part = _run_tile(True, reverse, flat_step, tile, shapes, count, state[0], _window(rows, begin, tile))
-        return carry, _write(state[1], part, begin)
-
-    carry, outputs = lax.fori_loop(0, -(-length // tile), run_tile, (start, _blank(shapes, length)))
-    return carry, structure.unflatten(outputs[name].reshape(length, *x.shape) for name, x in shapes.items())
+def scan(step: Callable[[Any, Any], tuple[Any, Any]], start: Any, inputs: Any, *, reverse: bool, fuse: bool) -> Any:
+    """`loops.scan`, as one kernel if XLA sees fit; with `fuse` regardless, if the step suits `_one_kernel`."""
+    loop = functools.partial(scan_into, step, reverse=reverse)
+    args = jnp.int32(0), start, inputs, unwritten(step, start, inputs, reverse)
+    return _one_kernel(loop, *args) if fuse else loop(*args)
 
 
 class _Watch(NamedTuple):
@@ -168,7 +179,7 @@ def run(
     # Compiled so that each is traced once, for the shapes and for the loops.
     slow, fast = jax.jit(recursion.slow), jax.jit(recursion.fast)
     recursion = recursion._replace(slow=slow)
-    examples = jax.eval_shape(_first, inputs)
+    examples = jax.eval_shape(lambda: jax.tree.map(lambda x: x[0], inputs))
     _, result, slow_shapes = slow.eval_shape(start[0], examples[0])
     fast_shapes = fast.eval_shape(start[1], result, examples[1])[1]
     shapes = slow_shapes | fast_shapes | {"reused": jax.ShapeDtypeStruct((), bool)}
@@ -176,7 +187,19 @@ def run(
     flags = jnp.zeros(length, bool) if repeats is None else repeats
     tile = min(length, _tile_length(inputs, shapes))
     stride = tile * min(STRIDE, _tile_length(inputs[1], fast_shapes) // tile)
-    kernel = functools.partial(_run_tile, fuse, reverse)
+
+    def kernel(step: Callable[..., Any], size: int, written: dict[str, Any], count: Any, carry: Any, *args: Any) -> Any:
+        """The first `count` of a tile's steps, in the order of the recursion; its other rows are zero."""
+
+        def loop(count: Array, carry: Any, *args: Any) -> tuple[Any, Outputs]:
+            def body(i: Array, state: tuple[Any, Outputs]) -> tuple[Any, Outputs]:
+                t = size - 1 - i if reverse else i
+                carry, outputs = step(t, state[0], *args)
+                return carry, _write(state[1], _as_rows(outputs), t)
+
+            return lax.fori_loop(jnp.int32(0), count, body, (carry, _blank(written, size)))
+
+        return _one_kernel(loop, jnp.int32(count), carry, *args) if fuse else loop(jnp.int32(count), carry, *args)
 
     def fast_step(t: Array, state: Array, result: Any, rows: Any) -> tuple[Array, Outputs]:
         return fast(state, result, _read(rows, t, examples[1]))
@@ -247,12 +270,12 @@ def run(
     def next_tiles(state: tuple[Array, Any, Outputs]) -> tuple[Array, Any, Outputs]:
         return settled_stretch(*full_tile(*state)) if has_settled_loop else full_tile(*state)
 
-    stored = shapes | ({"sources": jax.ShapeDtypeStruct((), jnp.int32)} if sparse and has_settled_loop else {})
-    rows = _blank({name: x for name, x in stored.items() if name not in summed}, length)
+    kept = shapes | ({"sources": jax.ShapeDtypeStruct((), jnp.int32)} if sparse and has_settled_loop else {})
+    rows = _blank({name: x for name, x in kept.items() if name not in summed}, length)
     rows |= _blank({name: shapes[name] for name in summed}, -(-length // tile) + 1)
     watch = _Watch(start[0], *zeros((result, slow_shapes)), start[0], jnp.int32(0), jnp.int32(0))
     state = (jnp.int32(0), (watch, start[1]), rows)
     state = next_tiles(state) if tile == length else lax.while_loop(lambda s: s[0] < length, next_tiles, state)
     _, (watch, last), rows = state
-    outputs = {name: x.reshape(len(x), *stored[name].shape) for name, x in rows.items()}
+    outputs = {name: x.reshape(len(x), *kept[name].shape) for name, x in rows.items()}
     return (watch.state, last), outputs | {name: total(outputs[name]) for name in summed}

@@ -12,11 +12,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.experimental.layout import Layout, with_layout_constraint
 
 # A product whose sides are at most this long, or twice it on one side, compiles to plain loops.
 SMALL = 24
-# How many terms `reduce_terms` writes out at a time.
-GROUP = 8
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(1,))
@@ -26,6 +25,14 @@ def _sum(x: Array, axis: int) -> Array:
 
 
 _sum.defjvp(lambda axis, x, dx: (_sum(x[0], axis), dx[0].sum(axis)))
+
+
+def stored(x: Array) -> Array:
+    """`x`, computed once and written out in row-major order, where XLA might repeat the work inside each consumer.
+
+    JAX 0.10 drops a barrier before it fuses, but not a layout.
+    """
+    return lax.optimization_barrier(with_layout_constraint(x, Layout(tuple(range(x.ndim)))))
 
 
 def sum_along(x: Array, axis: int) -> Array:
@@ -51,21 +58,21 @@ def larger(a: Array, b: Array) -> Array:
     return lax.select(a > b, a, b)
 
 
-def reduce_terms(combine: Callable[[Array, Array], Array], term: Callable[..., Array], *operands: Array) -> Array:
+def reduce_terms(combine: Callable[[Array, Array], Array], term: Callable[..., Array], *operands: Array, size: int = 8) -> Array:
     """Combine `term(*rows)` over the rows of the operands.
 
-    XLA vectorises a reduction across lanes only if it is short and its terms are simple, so they are written out.
+    XLA vectorises a reduction across lanes only if it is short and its terms are simple, so they are written out,
+    `size` at a time.
     """
 
     def group(start: Array | int, count: int) -> Array:
         rows = [lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False) for x in operands]
         return functools.reduce(combine, [term(*(x[i] for x in rows)) for i in range(count)])
 
-    groups, extra = divmod(len(operands[0]), GROUP)
-    if groups < 2:
+    if len(operands[0]) <= 2 * size:
         return group(0, len(operands[0]))
-    first = group(0, GROUP + extra)
-    return lax.fori_loop(1, groups, lambda i, rest: combine(rest, group(i * GROUP + extra, GROUP)), first)
+    groups, extra = divmod(len(operands[0]) - 1, size)
+    return lax.fori_loop(0, groups, lambda i, rest: combine(rest, group(i * size + extra + 1, size)), group(0, extra + 1))
 
 
 def row_sums(a: Array) -> Array:

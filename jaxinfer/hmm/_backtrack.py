@@ -27,7 +27,7 @@ def _choose(later: Array, now: Step) -> tuple[Array, Array]:
         moves = small.reduce_terms(jnp.add, lambda i, row: jnp.where(later == i, row, 0), index, matrix)
     else:
         moves = jnp.moveaxis(matrix.at[later, :, jnp.arange(matrix.shape[-1])].get(mode="clip"), -1, -2)
-    scores = lax.optimization_barrier(now.table + jnp.where(now.linked, moves, 0))
+    scores = small.stored(now.table + jnp.where(now.linked, moves, 0))
     return (small.first_largest(jnp.moveaxis(scores, -2, 0)),) * 2
 
 
@@ -42,7 +42,7 @@ def _backtrack(way: Way, steps: Step) -> tuple[Array, Array]:
     sweep = Sweep(_choose, record, steps, jnp.zeros(layout.lanes, jnp.int32), None, True)
     if way.speculative:
         return sweep.speculate(layout, lambda a, b: (a == b).all(), lambda _: jnp.bool_(True))[1:]
-    start = None
+    start = sweep.guess
     if layout.chunks > 1:
         identity = lax.broadcasted_iota(jnp.int32, (states, layout.lanes), 0)
         start = sweep.starts(layout, identity, lambda first, then: jnp.take_along_axis(then, first, 0))

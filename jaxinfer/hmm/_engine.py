@@ -31,7 +31,9 @@ def layouts(chain: Chain, method: Method) -> tuple[Layout | None, Layout]:
     """The chunks in which to speculate, if any; and those that are sure to work, which are run in parallel."""
     batch, (states, length) = batching.batch_size(chain), chain.table.shape[1:]
     on_cpu = jax.default_backend() == "cpu"
-    count = min((CPU_LANES if on_cpu else ACCELERATOR_LANES) // batch, length // SHORTEST_CHUNK)
+    # With few states a step's time goes to starting its kernels, and long sequences can afford more lanes.
+    lanes = CPU_LANES * (2 if states <= 6 and batch * length >= 512 * CPU_LANES else 1) if on_cpu else ACCELERATOR_LANES
+    count = min(lanes // batch, length // SHORTEST_CHUNK)
     # Guessing pays once the lanes make up for its extra steps, and for a loop that is no longer one kernel.
     pays = method == "auto" and count >= 3 and batch * count * states >= 96
     speculative = Layout.cut(batch, length, count) if pays else None

@@ -14,7 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer._numerics import small
-from jaxinfer._numerics.arithmetic import Differentiable, Plain, is_tiny
+from jaxinfer._numerics.arithmetic import Differentiable, Plain, is_tiny, suits_library
 from jaxinfer._numerics.chunks import Layout, Sweep
 from jaxinfer._numerics.loops import Outputs, select
 
@@ -47,12 +47,22 @@ class Way(NamedTuple):
 class Step(NamedTuple):
     """What a recursion reads at one step; or at all steps, folded."""
 
-    active: Array  # (lanes,): the sequence has not ended
-    linked: Array  # (lanes,): a transition joins this step to the one that ran before
+    index: Array  # (): of the step within its chunk
+    bounds: Array  # (3, lanes): the indices at which the sequence ends, and at which links begin and end
     table: Array  # (K, lanes)
     matrix: Any  # (K, K, lanes): that transition, in the direction of the recursion
     restart: Any  # (K, lanes): the message where there is no link
     earlier: Any = None  # the output of an earlier recursion
+
+    @property
+    def active(self) -> Array:
+        """Whether the sequence has not ended."""
+        return self.index < self.bounds[0]
+
+    @property
+    def linked(self) -> Array:
+        """Whether a transition joins this step to the one that ran before."""
+        return (self.bounds[1] <= self.index) & (self.index < self.bounds[2])
 
 
 class Notes(NamedTuple):
@@ -69,7 +79,8 @@ class Notes(NamedTuple):
 def fold(chain: Chain, way: Way) -> tuple[Step, Step]:
     """The steps of the forward and the backward recursion."""
     layout, table = way.layout, way.layout.fold(chain.table)
-    time, ends = layout.time(), jnp.repeat(jnp.broadcast_to(chain.lengths, (layout.batch,)), layout.chunks)
+    index, begins = jnp.arange(layout.steps, dtype=jnp.int32), -layout.offsets()
+    ends = begins + jnp.repeat(jnp.broadcast_to(chain.lengths, (layout.batch,)), layout.chunks)
     entering, leaving, initial, ones = (
         way.numbers.of(layout.fold(x))
         for x in (
@@ -80,8 +91,8 @@ def fold(chain: Chain, way: Way) -> tuple[Step, Step]:
         )
     )
     return (
-        Step(time < ends, (time < ends) & (time > 0), table, entering, initial),
-        Step(time < ends, time + 1 < ends, table, leaving, ones),
+        Step(index, jnp.stack([ends, begins + 1, ends])[None], table, entering, initial),
+        Step(index, jnp.stack([ends, begins, ends - 1])[None], table, leaving, ones),
     )
 
 
@@ -122,11 +133,11 @@ def _run(chain: Chain, way: Way, steps: Step, record: Any, tally: Outputs, rever
     if way.speculative:
         tally, outputs, agreed = sweep.speculate(layout, lambda a, b: a.agrees(b), in_range)
         return tally, outputs, agreed & in_range(tally)
-    start = None
+    start = sweep.guess
     if layout.chunks > 1:
         identity = numbers.of(ones * small.identity(len(ones), ones[None]))
         start = sweep.starts(layout, identity, lambda a, b: a.times(b).normalized()).normalized()
-    tally, outputs = sweep.run(start, fuse=numbers is not Differentiable and is_tiny(*ones.shape))
+    tally, outputs = sweep.run_differentiably() if numbers is Differentiable else sweep.run(start, fuse=is_tiny(*ones.shape))
     return tally, outputs, in_range(tally)
 
 
@@ -152,7 +163,7 @@ def backward(chain: Chain, way: Way, steps: Step, wanted: frozenset[str]) -> tup
     varying = chain.transitions.shape[-1] > 1
     # One plain matrix for all steps can multiply the pairs after they are summed.
     late = numbers is Plain and not varying
-    by_library = late and layout.batch == 1 and states >= 12 and not is_tiny(states, layout.lanes)
+    by_library = late and layout.batch == 1 and suits_library(states, layout.lanes)
 
     def record(tally: Outputs, notes: Notes, now: Step) -> tuple[Outputs, Outputs]:
         zero, tally = numbers.of(jnp.zeros((), now.table.dtype)), dict(tally)

@@ -156,7 +156,7 @@ def _ended(states: _State) -> Array:
 
 
 @compiled()
-def _next_finalist(states: _State, chosen: Array, finalists: int) -> tuple[Array, Array]:
+def _next_finalist(states: _State, chosen: Any, finalists: int) -> tuple[Array, Array]:
     """The best run that is not yet `chosen`, and whether too few sound ones are."""
     sound = chosen & ~states.failed & (states.collapsed <= states.collapsed[_first(states, jnp.ones_like(chosen))])
     return _first(states, ~chosen), (sound.sum() < finalists) & ~chosen.all()

@@ -116,7 +116,9 @@ class Sweep(NamedTuple):
         def run(loop: tuple[Array, Array, Any, Any, Any]) -> tuple[Array, Array, Any, Any, Any]:
             count, _, start, _, outputs = loop
             first = jnp.where(count == 0, max(0, steps - max(WARM_UP, steps // 6)), 0)
-            (end, tally), outputs = cpu_loops.scan_into(step, jnp.int32(first), (start, self.tally), self.inputs, outputs, reverse=self.reverse)
+            (end, tally), outputs = cpu_loops.scan_into(
+                step, jnp.int32(first), (start, self.tally), self.inputs, outputs, reverse=self.reverse
+            )
             handed = self._hand_on(end)
             return count + 1, (count > 0) & agree(handed, start), handed, tally, outputs
 

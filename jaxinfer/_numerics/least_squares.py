@@ -15,6 +15,7 @@ from jax import Array, lax
 
 from jaxinfer._numerics.batching import everywhere
 from jaxinfer._numerics.factor import reciprocal
+from jaxinfer._numerics.small import inner_products
 
 # A block holds about this many numbers, but at least so many rows for each column.
 BLOCK_ENTRIES, ROWS_PER_COLUMN = 2**16, 32
@@ -43,11 +44,6 @@ def precise_dot(a: Array, b: Array) -> Array:
     unit = jnp.maximum(leading(jnp.abs(products).sum(-1, keepdims=True), 0) * (2 * info.eps), info.tiny)
     coarse = jnp.round(products / unit) * unit
     return coarse.sum(-1) + (products - coarse + (a_high * (b - b_high) + (a - a_high) * b)).sum(-1)
-
-
-def inner_products(a: Array, b: Array) -> Array:
-    """`a @ b.T` for long rows. XLA:CPU adds the terms of a tiny product one by one, and so loses digits."""
-    return (a[:, None] * b).sum(-1) if min(len(a), len(b)) < 4 and len(a) * len(b) < 32 else a @ b.T
 
 
 class _Rows(NamedTuple):

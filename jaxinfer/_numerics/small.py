@@ -58,7 +58,9 @@ def larger(a: Array, b: Array) -> Array:
     return lax.select(a > b, a, b)
 
 
-def reduce_terms(combine: Callable[[Array, Array], Array], term: Callable[..., Array], *operands: Array, size: int = 8) -> Array:
+def reduce_terms(
+    combine: Callable[[Array, Array], Array], term: Callable[..., Array], *operands: Array, size: int = 8
+) -> Array:
     """Combine `term(*rows)` over the rows of the operands.
 
     XLA vectorises a reduction across lanes only if it is short and its terms are simple, so they are written out,
@@ -72,7 +74,9 @@ def reduce_terms(combine: Callable[[Array, Array], Array], term: Callable[..., A
     if len(operands[0]) <= 2 * size:
         return group(0, len(operands[0]))
     groups, extra = divmod(len(operands[0]) - 1, size)
-    return lax.fori_loop(0, groups, lambda i, rest: combine(rest, group(i * size + extra + 1, size)), group(0, extra + 1))
+    return lax.fori_loop(
+        0, groups, lambda i, rest: combine(rest, group(i * size + extra + 1, size)), group(0, extra + 1)
+    )
 
 
 def row_sums(a: Array) -> Array:
@@ -87,6 +91,12 @@ def matmul(a: Array, b: Array) -> Array:
     if middle > SMALL or longest > 2 * SMALL:
         return jnp.einsum("ik...,kj...->ij...", a, b, precision="highest")
     return row_sums(a[:, :, None] * b[None])
+
+
+def inner_products(a: Array, b: Array) -> Array:
+    """`a @ b.mT` for long rows. XLA:CPU adds the terms of a tiny product one by one, and so loses digits."""
+    sides = a.shape[-2], b.shape[-2]
+    return (a[..., None, :] * b[..., None, :, :]).sum(-1) if min(sides) < 4 and sides[0] * sides[1] < 32 else a @ b.mT
 
 
 def transpose(a: Array) -> Array:

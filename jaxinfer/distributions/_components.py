@@ -56,7 +56,7 @@ def log_probabilities(components: Components, data: Any) -> Array:
 
 
 def refit_probs(probs: Array, counts: Array, pseudocount: Array | float) -> Refit:
-    """The most probable `(..., V)` probabilities given their counts. Zeros stay zero, and a row without counts stays."""
+    """The most probable `(..., V)` probabilities given their counts. Zeros stay, as do rows without counts."""
     counts = jnp.where(probs > 0, counts + pseudocount, 0)
     totals = counts.sum(-1, keepdims=True)
     best = jnp.where(has_weight(totals), counts * factor.reciprocal(totals, has_weight(totals)), probs)
@@ -67,7 +67,9 @@ def refit_probs(probs: Array, counts: Array, pseudocount: Array | float) -> Refi
 def _tally(symbols: Array, weights: Array, size: int) -> Array:
     if size > FEW_SYMBOLS:
         return jnp.zeros((size, len(weights)), weights.dtype).at[symbols].add(weights.T, wrap_negative_indices=False).T
-    return sum_in_blocks(lambda s, w: w @ jax.nn.one_hot(s, size, dtype=w.dtype), size, symbols, weights)
+    return sum_in_blocks(
+        lambda s, w: small.inner_products(w, jax.nn.one_hot(s, size, dtype=w.dtype, axis=0)), size, symbols, weights
+    )
 
 
 def refit(

@@ -37,7 +37,7 @@ class Categorical(Replaceable):
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> Array:
         """Symbols of shape `(*shape, *batch)`."""
         _inputs.check_key(key)
-        return _draw_symbols(key, *accept_probs(probs=self.probs), _inputs.as_shape(shape))
+        return _draw_symbols(key, accept_probs(probs=self.probs)[0], _inputs.as_shape(shape))
 
 
 def accept_probs(**named: Any) -> list[Array]:

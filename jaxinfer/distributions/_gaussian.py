@@ -14,6 +14,9 @@ from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import from_lanes, to_lanes
 from jaxinfer.constraints import Replaceable, declared, field, nonnegative, parameters, positive_semidefinite
 
+# A point lies on the subspace of a singular Gaussian if it is within this many rounding errors of it.
+ROUNDINGS = 256
+
 
 class _Normal(Replaceable):
     """What the two Gaussians share."""
@@ -165,7 +168,7 @@ def log_density(g: Normal, x: Array, scale: Array | float = 0) -> Array:
     present = ~jnp.isnan(x)
     x = jnp.where(present, jnp.where(jnp.isinf(x), jnp.nan, x), g.mean)
     error = x - g.mean
-    slack = lax.stop_gradient(256 * jnp.finfo(x.dtype).eps * (jnp.abs(x) + jnp.abs(g.mean) + g.stddev + scale))
+    slack = lax.stop_gradient(ROUNDINGS * jnp.finfo(x.dtype).eps * (jnp.abs(x) + jnp.abs(g.mean) + g.stddev + scale))
     if isinstance(g, DiagonalGaussian):
         return _independent_log_density(error, g.variance, slack, present)
 

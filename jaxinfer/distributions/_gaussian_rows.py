@@ -5,13 +5,15 @@ taken first, so data far from zero cost no digits. A feature that earlier ones d
 """
 
 import functools
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.custom_derivatives import SymbolicZero
 
 from jaxinfer._numerics import factor, small
-from jaxinfer.distributions._gaussian import error_log_densities
+from jaxinfer.distributions._gaussian import ROUNDINGS, error_log_densities
 from jaxinfer.distributions._rows import Rows, sum_in_blocks, table_in_blocks
 
 # Up to this many features, products with a covariance's factor are written out, and fuse into one pass over the rows.
@@ -43,8 +45,8 @@ def _eliminate(cov: Array, errors: Array, observed: Array, floors: Array | None 
         return (errors - ratios * errors[i], cov - ratios * cov[i]), variance
 
     lanes = jnp.broadcast_shapes(cov.shape[2:], errors.shape[2:], observed.shape[1:])
-    start = tuple(jnp.broadcast_to(x, x.shape[:2] + lanes) for x in (errors, cov))
-    (errors, cov), variances = lax.scan(step, start, jnp.arange(len(cov)))
+    errors, cov = (jnp.broadcast_to(x, x.shape[:2] + lanes) for x in (errors, cov))
+    (errors, cov), variances = lax.scan(step, (errors, cov), jnp.arange(len(cov)))
     return Eliminated(errors, cov, variances)
 
 
@@ -58,41 +60,81 @@ def _eliminate_rows(mean: Array, cov: Array, values: Array, observed: Array) -> 
     return _eliminate(_as_lanes(cov)[..., None], errors[:, None], observed[:, None])
 
 
-def table(mean: Array, spread: Array, rows: Rows) -> Array:
-    """The log density of each row under each Gaussian, `(K, N)`; zero for a row that is not observed."""
-    count, size = mean.shape
-    centers, rounding = mean.T[..., None], 256 * jnp.finfo(mean.dtype).eps
-    if spread.ndim == 2 or size == 1:
+class Whitener(NamedTuple):
+    """What turns the errors of whole rows into independent ones."""
 
-        def term(x: Array, observed: Array, center: Array, variance: Array) -> Array:
-            return jnp.where(observed, error_log_densities(x - center, variance, rounding * jnp.abs(center)), 0)
+    matrix: Array  # (D, D, K), unit lower triangular
+    variances: Array  # (D, K, 1)
+    slack: Array  # (D, K, 1): how far from zero rounding can take an error that has no variance
 
-        variances = spread.reshape(count, size).T[..., None]
-        return small.reduce_terms(jnp.add, term, rows.values, rows.observed, centers, variances)
 
-    cov = _as_lanes(spread)
-    whitener, _, variances = _eliminate(cov, small.identity(size, cov), jnp.ones((size, 1), bool))
-    sizes = lax.stop_gradient(jnp.abs(mean.T) + 4 * jnp.sqrt(small.diagonal(cov)))
-    slack = rounding * small.row_sums(jnp.abs(lax.stop_gradient(whitener)) * sizes)[..., None]
+def _whitener(mean: Array, cov: Array) -> Whitener:
+    cov = _as_lanes(cov)
+    matrix, _, variances = _eliminate(cov, small.identity(len(cov), cov), jnp.ones((len(cov), 1), bool))
+    sizes = jnp.abs(mean.T) + 4 * jnp.sqrt(small.diagonal(cov))
+    slack = ROUNDINGS * jnp.finfo(cov.dtype).eps * small.row_sums(lax.stop_gradient(jnp.abs(matrix) * sizes))
+    return Whitener(matrix, variances[..., None], slack[..., None])
+
+
+@jax.custom_jvp
+def _whole_table(mean: Array, cov: Array, values: Array, white: Whitener) -> Array:
+    """`table` of rows without gaps. Derivatives go through `cov`, and not through its whitener."""
 
     def of_block(values: Array) -> Array:
-        errors = jnp.einsum("ijk,kjn->kin", whitener, values - mean[..., None])
-        return error_log_densities(errors, variances.T[..., None], jnp.swapaxes(slack, 0, 1)).sum(1)
+        errors = small.from_lanes(white.matrix) @ (values - mean[..., None])
+        return small.reduce_terms(jnp.add, error_log_densities, jnp.swapaxes(errors, 0, 1), *white[1:])
 
-    def whole() -> Array:
-        if size > FEW_FEATURES:
-            return jnp.where(rows.used, table_in_blocks(of_block, count * size, rows.values), 0)
-        errors = [rows.values[i] - centers[i] for i in range(size)]
-        white = [sum((whitener[i, j, :, None] * errors[j] for j in range(i)), errors[i]) for i in range(size)]
-        terms = [error_log_densities(z, variances[i, :, None], slack[i]) for i, z in enumerate(white)]
-        return jnp.where(rows.observed[0], functools.reduce(jnp.add, terms), 0)
+    if len(values) > FEW_FEATURES:
+        return table_in_blocks(of_block, mean.size, values)
+    errors = [row - center[:, None] for row, center in zip(values, mean.T, strict=True)]
+    errors = [sum((white.matrix[i, j, :, None] * errors[j] for j in range(i)), e) for i, e in enumerate(errors)]
+    return functools.reduce(jnp.add, map(error_log_densities, errors, *white[1:]))
 
-    def of_block_with_gaps(values: Array, observed: Array) -> Array:
-        errors, _, own = _eliminate_rows(mean, spread, values, observed)
-        terms = error_log_densities(errors[:, 0], own, slack) + 0 * variances[..., None]  # NaN if indefinite anywhere
+
+@functools.partial(_whole_table.defjvp, symbolic_zeros=True)
+def _whole_table_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    """A quadratic form in the errors, whose transpose is one weighted sum of their squares."""
+    mean, cov, values, white = primals
+    moved, stretched = (jnp.zeros(t.shape, t.dtype) if isinstance(t, SymbolicZero) else t for t in tangents[:2])
+    shifts = [] if isinstance(tangents[2], SymbolicZero) else [tangents[2]]
+    with jax.default_matmul_precision("highest"):
+        matrix, variances = small.from_lanes(white.matrix), jnp.swapaxes(white.variances, 0, 1)
+        precision = matrix.mT @ (matrix * factor.reciprocal(variances, variances != 0))
+        slope, curvature = precision @ moved[..., None], precision @ (stretched + stretched.mT) @ precision / 4
+
+        def of_block(values: Array, *shifts: Array) -> Array:
+            errors = values - mean[..., None]
+            return (errors * (slope + curvature @ errors - sum(precision @ shift for shift in shifts))).sum(1)
+
+        change = (
+            table_in_blocks(of_block, mean.size, values, *shifts) - (precision * stretched).sum((1, 2))[:, None] / 2
+        )
+        return _whole_table(mean, cov, values, white), change
+
+
+def table(mean: Array, spread: Array, rows: Rows) -> Array:
+    """The log density of each row under each Gaussian, `(K, N)`; zero for a row that is not observed."""
+    if spread.ndim == 2 or mean.shape[1] == 1:
+
+        def term(x: Array, observed: Array, center: Array, variance: Array) -> Array:
+            slack = ROUNDINGS * jnp.finfo(x.dtype).eps * jnp.abs(center)
+            return jnp.where(observed, error_log_densities(x - center, variance, slack), 0)
+
+        centers, variances = (x.reshape(mean.shape).T[..., None] for x in (mean, spread))
+        return small.reduce_terms(jnp.add, term, rows.values, rows.observed, centers, variances)
+
+    white = _whitener(mean, spread)
+
+    def with_gaps(values: Array, observed: Array) -> Array:
+        errors, _, variances = _eliminate_rows(mean, spread, values, observed)
+        # The last term is NaN if a covariance is indefinite anywhere.
+        terms = error_log_densities(errors[:, 0], variances, white.slack) + 0 * white.variances
         return jnp.where(observed[:, None], terms, 0).sum(0)
 
-    return rows.branch(whole, lambda: table_in_blocks(of_block_with_gaps, count * size**2, rows.values, rows.observed))
+    return rows.branch(
+        lambda: jnp.where(rows.observed[0], _whole_table(mean, spread, rows.values, white), 0),
+        lambda: table_in_blocks(with_gaps, spread.size, rows.values, rows.observed),
+    )
 
 
 def has_weight(totals: Array) -> Array:
@@ -104,7 +146,9 @@ def weighted_means(rows: Rows, weights: Array, default: Array) -> tuple[Array, A
     """The `(K, D)` means of the observed entries under `(K, N)` weights, or the `default`; and their total weights."""
 
     def sums(values: Array, observed: Array, weights: Array) -> Array:
-        return weights @ jnp.concatenate([jnp.where(observed, values - rows.reference, 0), observed]).T
+        return small.inner_products(
+            weights, jnp.concatenate([jnp.where(observed, values - rows.reference, 0), observed])
+        )
 
     totals = sum_in_blocks(sums, len(weights) + 2 * len(rows.values), rows.values, rows.observed, weights)
     offsets, counts = jnp.split(totals, 2, 1)
@@ -126,7 +170,7 @@ def _full_moments(center: Array, mean: Array, cov: Array, rows: Rows, weights: A
 
     def sums(errors: Array, weights: Array) -> tuple[Array, Array]:
         weighted = weights[:, None] * errors
-        return weighted.sum(-1), weighted @ errors.mT
+        return weighted.sum(-1), small.inner_products(weighted, errors)
 
     def whole(values: Array, weights: Array) -> tuple[Array, Array]:
         return sums(values - center[..., None], weights)

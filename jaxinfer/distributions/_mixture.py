@@ -54,7 +54,7 @@ class Mixture(Replaceable):
         return jnp.sqrt(self.variance)
 
     def interval(self, probability: Any = 0.95) -> tuple[Array, Array]:
-        """The ends of each coordinate's central interval, from the mixture's own quantiles; for Gaussians and counts."""
+        """The ends of each coordinate's central interval, from the mixture's quantiles; for Gaussians and counts."""
         check_coverage(probability)
         if not isinstance(self.components, Normal | Poisson):
             raise ValueError(f"interval needs Gaussian or Poisson components, but got {type(self.components).__name__}")

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer._numerics import batching
+from jaxinfer._numerics import batching, small
 
 # Work that needs an array for each component, feature and row runs in blocks of about this many entries.
 BLOCK_ENTRIES = 2**16
@@ -23,7 +23,7 @@ class Rows(NamedTuple):
     @classmethod
     def of(cls, x: Array, used: Array | bool = True) -> "Rows":
         """From `(N, D)` rows, of which only those that are `used` count."""
-        x = x.T
+        x = small.stored(x.T)
         observed = ~jnp.isnan(x) & used
         first = jnp.where(observed, jnp.arange(x.shape[1], dtype=jnp.int32), x.shape[1]).min(1, keepdims=True)
         reference = jnp.take_along_axis(lax.stop_gradient(x), first, 1, mode="fill", fill_value=0)

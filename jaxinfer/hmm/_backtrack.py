@@ -51,7 +51,8 @@ def _backtrack(way: Way, steps: Step) -> tuple[Array, Array]:
 
 def _attempt(chain: Chain, maximize: bool, way: Way) -> tuple[Array, Callable[[], Outputs]]:
     onward, back = _passes.fold(chain, way)
-    exact, outputs = jnp.bool_(True), {}
+    exact = jnp.bool_(True)
+    outputs: Outputs = {}
     if maximize:
         outputs, exact = _passes.forward(chain, way, onward, frozenset({"log_filtered"}))
         back = back._replace(table=outputs.pop("log_filtered"))

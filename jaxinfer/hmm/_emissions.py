@@ -58,7 +58,7 @@ def rebuild(emission: Any, arrays: dict[str, Any], states: int) -> Any:
             _inputs.check_shape(name, value, first.shape + first.shape[1:] * name.endswith("cov"))
     else:
         leaves, structure = jax.tree.flatten(emission)
-        emission = structure.unflatten(arrays.get(f"emission[{i}]", leaf) for i, leaf in enumerate(leaves))
+        emission = jax.tree.unflatten(structure, [arrays.get(f"emission[{i}]", x) for i, x in enumerate(leaves)])
     if dataclasses.is_dataclass(emission):
         for name, value, constraint in declared(emission, "emission."):
             for leaf in jax.tree.leaves(value):

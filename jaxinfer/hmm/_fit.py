@@ -20,6 +20,8 @@ from jaxinfer.hmm._engine import infer
 from jaxinfer.hmm._params import Batch, Data, Params
 
 EMISSIONS = ("gaussian", "diagonal_gaussian", "categorical", "poisson")
+# The steps that every start takes before the poor ones are dropped.
+HEAT = 30
 
 
 @dataclasses.dataclass(frozen=True)
@@ -179,15 +181,16 @@ def fit(
     return result._replace(params=_in_order(result.params))
 
 
-HEAT = 30
-
-
 def _blank(y: Any, states: int, emission: str, num_symbols: int | None, lengths: Any) -> Params:
     """A valid model with the shapes and the precision that `fit` gives."""
     _inputs.check_option("emission", emission, EMISSIONS)
     y = _inputs.as_array("y", y)
     dtype = _inputs.as_floats({"y": y[:0] if y.ndim else y})["y"].dtype
     family: Any
+
+    def uniform(size: int) -> Any:
+        return np.full((states, size), 1 / size, dtype)
+
     if emission == "categorical":
         if num_symbols is None:
             if _inputs.is_traced((y, lengths)):
@@ -195,20 +198,16 @@ def _blank(y: Any, states: int, emission: str, num_symbols: int | None, lengths:
             symbols, ends = _inputs.as_symbol_sequences("y", y, None, lengths, missing=True)
             inside = True if ends is None else np.arange(y.shape[-1]) < ends.reshape(*y.shape[:-1], 1)
             num_symbols = int(symbols.max(initial=0, where=inside)) + 1
-        size = _inputs.as_count("num_symbols", num_symbols)
-        family = Categorical(np.full((states, size), 1 / size, dtype))
+        family = Categorical(uniform(_inputs.as_count("num_symbols", num_symbols)))
     elif num_symbols is not None:
         raise ValueError(f'num_symbols is for emission="categorical", but emission is {emission!r}')
     else:
-        ones = np.ones((states, _inputs.sequence_shape("y", y)[-1]), dtype)
-        family = Poisson(ones) if emission == "poisson" else DiagonalGaussian(0 * ones, ones)
-        family = (
-            Gaussian(0 * ones, ones[..., None] * np.eye(ones.shape[1], dtype=dtype))
-            if emission == "gaussian"
-            else family
-        )
-    uniform = np.full((states, states), 1 / states, dtype)
-    return Params(uniform[0], uniform, family)
+        ones: Any = np.ones((states, _inputs.sequence_shape("y", y)[-1]), dtype)
+        if emission == "gaussian":
+            family = Gaussian(0 * ones, ones[..., None] * np.eye(ones.shape[1], dtype=dtype))
+        else:
+            family = Poisson(ones) if emission == "poisson" else DiagonalGaussian(0 * ones, ones)
+    return Params(uniform(states)[0], uniform(states), family)
 
 
 @compiled()

@@ -44,7 +44,14 @@ class Forecast(NamedTuple):
 @compiled("wanted", "method")
 def _outputs(wanted: tuple[str, ...], method: Method, params: Params, data: Data) -> Outputs:
     chain = _params.build(params, _params.prepare(params, data))
-    return _params.unbatch(params, data, infer(frozenset(wanted), method, chain))
+    outputs = infer(frozenset(wanted) - {"predicted"}, method, chain)
+    if "predicted" in wanted:  # apart from the loop, so that the compiler can drop it
+        matrices, probs = jnp.moveaxis(chain.transitions[0], -1, 0), outputs["filtered"]
+        moved = probs @ matrices[0] if len(matrices) == 1 else jnp.einsum("bti,tij->btj", probs, matrices)
+        time = jnp.arange(probs.shape[1])[:, None]
+        moved = jnp.where(time == 0, chain.initial, jnp.roll(moved, 1, 1))
+        outputs["predicted"] = jnp.where(time < chain.lengths[:, None, None], moved, 0)
+    return _params.unbatch(params, data, outputs)
 
 
 def _apply(wanted: tuple[str, ...], params: Params, y: Any, lengths: Any, method: Method) -> list[Array]:

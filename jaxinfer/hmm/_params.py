@@ -139,9 +139,9 @@ def transitions(params: Params, length: int, longest: Array | int) -> Array:
 def build(params: Params, batch: Batch) -> Chain:
     states, dtype = len(params.initial_probs), params.initial_probs.dtype
     tables = _emissions.table(params.emission, batch.observations, states, dtype)
-    tables = jax.tree.map(lambda x: jnp.swapaxes(x.reshape(states, *batch.active.shape), 0, 1), tables)
+    logs, plain = jax.tree.map(lambda x: jnp.swapaxes(x.reshape(states, *batch.active.shape), 0, 1), tables)
     matrices = transitions(params, batch.active.shape[1], batch.lengths.max())
-    return Chain(valid(params.initial_probs)[None], jnp.moveaxis(matrices, 0, -1)[None], *tables, batch.lengths)
+    return Chain(valid(params.initial_probs)[None], jnp.moveaxis(matrices, 0, -1)[None], logs, plain, batch.lengths)
 
 
 def check_likelihood(log_likelihood: Array, arguments: Any) -> None:

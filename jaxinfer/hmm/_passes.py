@@ -47,7 +47,7 @@ class Way(NamedTuple):
 class Step(NamedTuple):
     """What a recursion reads at one step; or at all steps, folded."""
 
-    index: Array  # (): of the step within its chunk
+    time: Array  # (): the index of the step within its chunk
     bounds: Array  # (3, lanes): the indices at which the sequence ends, and at which links begin and end
     table: Array  # (K, lanes)
     matrix: Any  # (K, K, lanes): that transition, in the direction of the recursion
@@ -57,12 +57,12 @@ class Step(NamedTuple):
     @property
     def active(self) -> Array:
         """Whether the sequence has not ended."""
-        return self.index < self.bounds[0]
+        return self.time < self.bounds[0]
 
     @property
     def linked(self) -> Array:
         """Whether a transition joins this step to the one that ran before."""
-        return (self.bounds[1] <= self.index) & (self.index < self.bounds[2])
+        return (self.bounds[1] <= self.time) & (self.time < self.bounds[2])
 
 
 class Notes(NamedTuple):
@@ -137,7 +137,9 @@ def _run(chain: Chain, way: Way, steps: Step, record: Any, tally: Outputs, rever
     if layout.chunks > 1:
         identity = numbers.of(ones * small.identity(len(ones), ones[None]))
         start = sweep.starts(layout, identity, lambda a, b: a.times(b).normalized()).normalized()
-    tally, outputs = sweep.run_differentiably() if numbers is Differentiable else sweep.run(start, fuse=is_tiny(*ones.shape))
+    tally, outputs = (
+        sweep.run_differentiably() if numbers is Differentiable else sweep.run(start, fuse=is_tiny(*ones.shape))
+    )
     return tally, outputs, in_range(tally)
 
 
@@ -147,7 +149,6 @@ def forward(chain: Chain, way: Way, steps: Step, wanted: frozenset[str]) -> tupl
     def record(tally: Outputs, notes: Notes, now: Step) -> tuple[Outputs, Outputs]:
         rows = {
             "step_log_probs": lambda: jnp.where(now.active, notes.total.log() + notes.log_scale, 0)[0],
-            "predicted": lambda: jnp.where(now.active, notes.message.value, 0),
             "filtered": lambda: jnp.where(now.active, notes.after.value, 0),
             "log_filtered": notes.after.log,
             "message": lambda: notes.message,

@@ -14,8 +14,12 @@ import pytest
 
 import jaxinfer as ji
 from jaxinfer.constraints import declared, positive_semidefinite
-from tests.lgssm.models import ordinary
+from tests.ar import oracles as ar_models
+from tests.hmm import models as hmm_models
+from tests.lgssm import models as lgssm_models
 from tests.support import KEY, assert_close, cast, item, stack
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 class Model(NamedTuple):
@@ -24,7 +28,18 @@ class Model(NamedTuple):
     inference: tuple[str, ...]  # the functions of (params, data), besides the likelihoods
 
 
-MODELS = {"lgssm": Model(ji.lgssm, lambda seed: ordinary(seed, 2, 2, 12, 0), ("filter", "smooth", "residuals"))}
+def _ar_with_a_gap(seed):
+    """Without a gap, EM would end in one step."""
+    params, y = ar_models.ordinary(seed, order=1)
+    y[5] = np.nan
+    return params, y
+
+
+MODELS = {
+    "lgssm": Model(ji.lgssm, lambda seed: lgssm_models.ordinary(seed, 2, 2, 12, 0), ("filter", "smooth", "residuals")),
+    "hmm": Model(ji.hmm, lambda seed: hmm_models.ordinary(seed, states=2, length=40), ("filter", "smooth", "viterbi")),
+    "ar": Model(ji.ar, _ar_with_a_gap, ()),
+}
 
 
 @pytest.fixture(params=MODELS)
@@ -61,7 +76,7 @@ def test_precision_follows_the_input(verb, x64):
     function, model = verb
     for dtype in (np.float32, np.float64):
         result = jax.eval_shape(function, *cast(model.example(0), dtype))
-        assert {x.dtype for x in jax.tree.leaves(result)} == {np.dtype(dtype)}
+        assert {x.dtype for x in jax.tree.leaves(result)} - {np.dtype(np.int32)} == {np.dtype(dtype)}
 
 
 def test_products_lower_for_cuda_at_full_precision(verb):
@@ -122,15 +137,15 @@ def test_nullable_and_masked_entries_are_missing(model):
 
 def test_parameters_may_be_lists(model):
     params, data = model.example(0)
-    as_lists = params.replace(**{name: value.tolist() for name, value, _ in declared(params)})
+    as_lists = jax.tree.map(np.ndarray.tolist, params)
     np.testing.assert_array_equal(model.module.log_prob(as_lists, data), model.module.log_prob(params, data))
 
 
 @pytest.mark.parametrize(
     ("spoil", "message"),
     [
-        (lambda x: np.where(x == x.max(), np.inf, x), "infinite"),
-        (lambda x: jnp.where(x == x.max(), -jnp.inf, x), "infinite"),
+        (lambda x: np.where(x == np.nanmax(x), np.inf, x), "infinite"),
+        (lambda x: jnp.where(x == np.nanmax(x), -jnp.inf, x), "infinite"),
         (lambda x: x[:, :1], r"must have shape .* but got \(\d+, 1\)"),
         (lambda x: x[:0], "empty"),
         (lambda x: x.astype(str), "real numbers"),
@@ -157,13 +172,14 @@ def test_shapes_are_checked_while_tracing(verb):
 def test_invalid_values_are_errors_when_concrete_and_nan_when_traced(model):
     params, data = model.example(0)
     traced = jax.jit(model.module.log_likelihood)
-    assert np.isnan(traced(params, np.where(data == data.max(), np.inf, data)))
+    assert np.isnan(traced(params, np.where(data == np.nanmax(data), np.inf, data)))
     for name, value, constraint in declared(params):
         if constraint is positive_semidefinite:
-            for indefinite in (-value, (1.01 - 0.01 * np.eye(len(value))).astype(np.float32)):
+            for indefinite in (-value, (1.01 - 0.01 * np.eye(value.shape[-1]) + 0 * value).astype(np.float32)):
+                spoilt = jax.tree.map(lambda x, old=value, new=indefinite: new if x is old else x, params)
                 with pytest.raises(ValueError, match=f"{name} must be symmetric positive semi-definite"):
-                    model.module.log_likelihood(params.replace(**{name: indefinite}), data)
-                assert np.isnan(traced(params.replace(**{name: indefinite}), data))
+                    model.module.log_likelihood(spoilt, data)
+                assert np.isnan(traced(spoilt, data))
 
 
 def test_sampling_is_determined_by_the_key(model):
@@ -200,7 +216,7 @@ def test_a_fixed_number_of_steps_is_differentiable(model, x64):
     params, data = cast(model.example(0), np.float64)
 
     def loss(t):
-        fit = model.module.fit_em(params, data + t * data[::-1], max_iters=2, tol=0)
+        fit = model.module.fit_em(params, data + t * np.nan_to_num(data[::-1]), max_iters=2, tol=0)
         return fit.loss + sum(x.sum() for x in jax.tree.leaves(fit.params))
 
     np.testing.assert_allclose(jax.jit(jax.grad(loss))(0.0), (loss(1e-5) - loss(-1e-5)) / 2e-5, rtol=1e-5)

@@ -8,7 +8,7 @@ import numpy as np
 import pytest
 
 import jaxinfer as ji
-from jaxinfer._fitting import Update, iterate, schedule
+from jaxinfer._fitting import Race, Update, iterate, schedule
 
 
 def halve(params, limit):
@@ -18,9 +18,9 @@ def halve(params, limit):
     return Update(loss, (x / 2, floor), jnp.zeros(()), floor < 0)
 
 
-def run(*starts, limit=0.0, max_iters=20, tol=1e-3, progress=None, step=halve):
+def run(*starts, limit=0.0, max_iters=20, tol=1e-3, progress=None, step=halve, race=None):
     starts = [tuple(map(jnp.float32, start)) for start in starts]
-    return iterate(step, starts, jnp.float32(limit), 10, schedule("test", max_iters, tol, progress))
+    return iterate(step, starts, jnp.float32(limit), 10, schedule("test", max_iters, tol, progress), race)
 
 
 @pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
@@ -40,6 +40,14 @@ def test_zero_tolerance_runs_every_step(wrap):
 def test_the_lowest_sound_restart_wins(wrap):
     assert wrap(lambda: run((1, 3), (1, -5), (1, 2), (1, np.nan)))().params[1] == 2
     assert wrap(lambda: run((1, -3), (1, -5)))().params[1] == -5
+
+
+@pytest.mark.parametrize("wrap", [lambda f: f, jax.jit])
+def test_only_the_best_after_the_heat_run_on(wrap):
+    starts = (64, 0), (1, 3), (8, 1), (1, -5)  # after two steps: 256, 3.06, 5 and a collapse
+    for finalists, floor in ((1, 3), (2, 1), (3, 0)):
+        fit = wrap(lambda n=finalists: run(*starts, race=Race(2, n)))()
+        assert fit.converged and fit.params[1] == floor
 
 
 def test_a_step_to_nan_is_not_taken():

@@ -18,8 +18,8 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxinfer._numerics.loops import Outputs, Recursion, select, total, zeros
 from jaxinfer._numerics.small import stored
 
-# From JAX 0.12, a loop is no longer one kernel if two of its operations each see 256 KiB of arrays, even to take one
-# row. So loops run on tiles of time in which no array is larger than this.
+# From JAX 0.12, a loop is no longer one kernel if two independent operations each see 256 KiB of arrays, even to take
+# one row. So `run` works on tiles of time in which no array is larger than this, and `scan_into` chains its accesses.
 TILE_BYTES = 96 * 1024
 # Settled stretches get a loop of their own in series at least this long. It takes up to this many tiles at a time.
 LONG, STRIDE = 2048, 8

@@ -92,14 +92,12 @@ def check_transitions(params: Params, length: int, lengths: Any = None) -> None:
 
 def convert_with_data(params: Params, name: str, y: Any, **others: Any) -> tuple[Params, Any, dict[str, Any]]:
     """`convert`, with the data too unless the emission takes them as they are."""
-    emission = getattr(params, "emission", None)
-    if not _emissions.takes_floats(emission, y):
+    if not (isinstance(params, Params) and _emissions.takes_floats(params.emission, y)):
         params, arrays = convert(params, **others)
         return params, _inputs.as_array(name, y), arrays
     # Only differences between states matter in log-likelihoods, so their variation in time is not checked.
-    params, arrays = convert(
-        params, () if isinstance(emission, _emissions.Precomputed) else (name,), **{name: y}, **others
-    )
+    data = () if isinstance(params.emission, _emissions.Precomputed) else (name,)
+    params, arrays = convert(params, data, **{name: y}, **others)
     return params, _inputs.as_array(name, arrays[name]), arrays
 
 

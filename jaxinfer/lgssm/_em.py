@@ -12,9 +12,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer._fitting import Update
+from jaxinfer._inputs import Method
 from jaxinfer._numerics import factor
 from jaxinfer.lgssm import _jobs, _model
-from jaxinfer.lgssm._engine import Method, infer
+from jaxinfer.lgssm._engine import infer
 from jaxinfer.lgssm._params import Data, Params
 
 # How many rounding errors of its terms a computed sum of squares is trusted to.

@@ -6,20 +6,20 @@ Values come from the fast passes, which JAX never differentiates. The derivative
 
 import functools
 from collections.abc import Callable
-from typing import Literal
 
 import jax
 import jax.numpy as jnp
 from jax import lax
 
+from jaxinfer._inputs import Method
 from jaxinfer._numerics import batching
+from jaxinfer._numerics.compile import protected
 from jaxinfer._numerics.loops import Outputs
 from jaxinfer.lgssm import _jobs
 from jaxinfer.lgssm._model import Masks, Model
 from jaxinfer.lgssm._parallel import CHUNK, Parallel
 from jaxinfer.lgssm._sequential import OnCpu, Sequential
 
-Method = Literal["auto", "sequential", "parallel"]
 Job = Callable[[_jobs.Problem], Outputs]
 
 # On the CPU, a batch runs in blocks of this many sequences, or one by one if it would not fill a SIMD register.
@@ -74,12 +74,7 @@ def _values(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:
 
 def infer(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:
     """The outputs of `job`, each `(B, T or 1, rows, columns)`."""
-    # Differentiating a `lax.scan` strips the rule from a bare `custom_jvp` inside it, and a second derivative would
-    # then reach the fast passes. A checkpoint that saves everything changes nothing else, and protects the rule.
-    protected = jax.checkpoint(
-        functools.partial(_infer, job, method), prevent_cse=False, policy=jax.checkpoint_policies.everything_saveable
-    )
-    return protected(model, masks)
+    return protected(functools.partial(_infer, job, method))(model, masks)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))

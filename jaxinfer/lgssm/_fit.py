@@ -10,11 +10,11 @@ from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._fitting import Fit, iterate, schedule
+from jaxinfer._inputs import Method
 from jaxinfer._numerics.compile import compiled
 from jaxinfer.constraints import declared, frozen_fields
 from jaxinfer.lgssm import _em, _model
-from jaxinfer.lgssm._engine import Method
-from jaxinfer.lgssm._inference import check_density, check_method
+from jaxinfer.lgssm._inference import check_density
 from jaxinfer.lgssm._params import Data, Params, accept, varies
 
 
@@ -55,7 +55,7 @@ def fit_em(
         >>> round(float(result.params.emission_cov[0, 0]), -2)
         15100.0
     """
-    check_method(method)
+    _inputs.check_method(method)
     plan = schedule("lgssm.fit_em", max_iters, tol, progress)
     params, data = accept(params, y, inputs, lengths)
     fixed = frozen_fields(params, frozen)
@@ -94,7 +94,7 @@ def fit(
         635
     """
     _inputs.check_key(key)
-    check_method(method)
+    _inputs.check_method(method)
     plan = schedule("lgssm.fit", max_iters, tol, progress)
     num_states, num_restarts = (
         _inputs.as_count("num_states", num_states),

@@ -1,17 +1,18 @@
 """Filtering, smoothing, likelihoods, forecasts and residuals."""
 
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs
+from jaxinfer._inputs import Method
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.loops import Outputs
 from jaxinfer.distributions import Gaussian, _algebra
 from jaxinfer.lgssm import _jobs, _model
-from jaxinfer.lgssm._engine import Job, Method, infer
+from jaxinfer.lgssm._engine import Job, infer
 from jaxinfer.lgssm._params import Data, Params, accept
 
 
@@ -53,10 +54,6 @@ def _outputs(job: Job, method: Method, params: Params, data: Data) -> Outputs:
     return data.unbatch(outputs)
 
 
-def check_method(method: Method) -> None:
-    _inputs.check_option("method", method, get_args(Method))
-
-
 def check_density(log_likelihood: Array, arguments: Any) -> None:
     """Explain a NaN that checked arguments gave."""
     if _inputs.gave_nan(log_likelihood, arguments):
@@ -68,7 +65,7 @@ def check_density(log_likelihood: Array, arguments: Any) -> None:
 
 
 def _apply(job: Job, params: Params, y: Any, inputs: Any, lengths: Any, method: Method) -> Outputs:
-    check_method(method)
+    _inputs.check_method(method)
     params, data = accept(params, y, inputs, lengths)
     outputs = _outputs(job, method, params, data)
     check_density(outputs["log_likelihood"], (params, data))
@@ -144,7 +141,7 @@ def forecast(
         >>> print(lgssm.forecast(walk, [3.0], 2).observations.variance[:, 0].round(2))
         [3. 4.]
     """
-    check_method(method)
+    _inputs.check_method(method)
     num_steps = _inputs.as_count("num_steps", num_steps)
     params, data = accept(params, y, inputs, lengths, ahead=num_steps)
     result, likelihood = _forecast(params, data, num_steps, method)

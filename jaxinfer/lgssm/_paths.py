@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs
+from jaxinfer._inputs import Method
 from jaxinfer._numerics import loops, small
 from jaxinfer._numerics.compile import compiled
 from jaxinfer.distributions import Gaussian, _gaussian
 from jaxinfer.lgssm import _jobs, _model, _params
-from jaxinfer.lgssm._engine import Method, infer
-from jaxinfer.lgssm._inference import check_density, check_method
+from jaxinfer.lgssm._engine import infer
+from jaxinfer.lgssm._inference import check_density
 from jaxinfer.lgssm._params import Data, Params
 
 
@@ -84,7 +85,7 @@ def sample_posterior(
     For more draws, `jax.vmap` over keys; they share the covariances. The other arguments are those of `filter`.
     """
     _inputs.check_key(key)
-    check_method(method)
+    _inputs.check_method(method)
     params, data = _params.accept(params, y, inputs, lengths)
     states, likelihood = _sample_posterior(key, params, data, method)
     check_density(likelihood, (params, data))

@@ -22,6 +22,8 @@ from jaxinfer.hmm._params import Batch, Data, Params
 EMISSIONS = ("gaussian", "diagonal_gaussian", "categorical", "poisson")
 # The steps that every start takes before the poor ones are dropped.
 HEAT = 30
+# By default, starts times steps times states stay within the budget, which is about a second's work.
+STARTS_BUDGET, FEWEST_STARTS, MOST_STARTS = 2_000_000, 12, 400
 
 
 @dataclasses.dataclass(frozen=True)
@@ -149,7 +151,7 @@ def fit(
         num_symbols: For `"categorical"`; by default, one more than the largest symbol, which cannot then be traced.
         pseudocount: As in `fit_em`, like the arguments that follow `num_restarts`.
         lengths: See `filter`.
-        num_restarts: The number of starts. By default it falls from 60 to 12 as the data grow.
+        num_restarts: The number of starts. By default `20 K^2`, up to 400, falling to 12 as the data grow.
         max_iters: See `fit_em`.
         tol: See `fit_em`.
         method: See `filter`.
@@ -170,7 +172,8 @@ def fit(
     if not _inputs.is_traced(count) and count < states:
         raise ValueError(f"y must have at least one observed step for each of {states} states, but has {count}")
     if num_restarts is None:
-        num_restarts = min(max(1_000_000 // (batch.active.size * states), 12), 60)
+        wanted = min(20 * states**2, MOST_STARTS)  # local optima multiply with the states
+        num_restarts = max(min(wanted, STARTS_BUDGET // (batch.active.size * states)), FEWEST_STARTS)
     runs = _inputs.as_count("num_restarts", num_restarts) if states > 1 else 1
     starts, race = _starts.starts(key, blank, batch, runs), Race(heat=HEAT, finalists=max(runs // 6, 2))
     result = iterate(

@@ -13,8 +13,9 @@ from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
 
 from jaxinfer._numerics import factor, small
+from jaxinfer._numerics.compile import protected
 from jaxinfer.distributions._gaussian import ROUNDINGS, error_log_densities
-from jaxinfer.distributions._rows import Rows, sum_in_blocks, table_in_blocks
+from jaxinfer.distributions._rows import Rows, sum_in_blocks, sum_terms, table_in_blocks
 
 # Up to this many features, products with a covariance's factor are written out, and fuse into one pass over the rows.
 FEW_FEATURES = 6
@@ -60,6 +61,41 @@ def _eliminate_rows(mean: Array, cov: Array, values: Array, observed: Array) -> 
     return _eliminate(_as_lanes(cov)[..., None], errors[:, None], observed[:, None])
 
 
+class Moments(NamedTuple):
+    """Weighted sums over the rows: of one, of the errors from a centre, and of their squares or outer products."""
+
+    count: Array  # (K, D), or (K, 1) beside outer products
+    first: Array  # (K, D)
+    second: Array  # (K, D) or (K, D, D)
+
+
+def _diagonal_moments(center: Array, rows: Rows, weights: Array) -> Moments:
+    def term(power: int, x: Array, observed: Array, weights: Array) -> Array:
+        return functools.reduce(jnp.multiply, [x - center[..., None]] * power, jnp.where(observed, weights, 0))
+
+    arrays = rows.values, rows.observed, weights[:, None]
+    return Moments(*(sum_terms(functools.partial(term, power), center.size, *arrays) for power in range(3)))
+
+
+def _moments_of_errors(errors: Array, weights: Array) -> Moments:
+    weighted = weights[:, None] * errors
+    return Moments(weights.sum(1, keepdims=True), weighted.sum(-1), small.inner_products(weighted, errors))
+
+
+def _whole_moments(center: Array, values: Array, weights: Array) -> Moments:
+    """With outer products, of rows without gaps."""
+    at, size = center[..., None], len(values)
+    if size > FEW_FEATURES:
+        return sum_in_blocks(lambda x, w: _moments_of_errors(x - at, w), center.size, values, weights)
+    return Moments(
+        weights.sum(1, keepdims=True),
+        sum_terms(lambda x, w: w[:, None] * (x - at), center.size, values, weights),
+        sum_terms(
+            lambda x, w: (w[:, None] * (x - at))[:, None] * (x - at)[:, :, None], at.size * size, values, weights
+        ),
+    )
+
+
 class Whitener(NamedTuple):
     """What turns the errors of whole rows into independent ones."""
 
@@ -77,8 +113,16 @@ def _whitener(mean: Array, cov: Array) -> Whitener:
 
 
 @jax.custom_jvp
-def _whole_table(mean: Array, cov: Array, values: Array, white: Whitener) -> Array:
-    """`table` of rows without gaps. Derivatives go through `cov`, and not through its whitener."""
+def _quadratic(mean: Array, spread: Array, rows: Rows, white: Whitener | None) -> Array:
+    """`table` for variances, or for rows without gaps. Derivatives go through `spread`, and not its whitener."""
+    values = rows.values
+    if white is None:
+
+        def term(x: Array, observed: Array, center: Array, variance: Array) -> Array:
+            slack = ROUNDINGS * jnp.finfo(x.dtype).eps * jnp.abs(center)
+            return jnp.where(observed, error_log_densities(x - center, variance, slack), 0)
+
+        return small.reduce_terms(jnp.add, term, values, rows.observed, mean.T[..., None], spread.T[..., None])
 
     def of_block(values: Array) -> Array:
         errors = small.from_lanes(white.matrix) @ (values - mean[..., None])
@@ -91,38 +135,37 @@ def _whole_table(mean: Array, cov: Array, values: Array, white: Whitener) -> Arr
     return functools.reduce(jnp.add, map(error_log_densities, errors, *white[1:]))
 
 
-@functools.partial(_whole_table.defjvp, symbolic_zeros=True)
-def _whole_table_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    """A quadratic form in the errors, whose transpose is one weighted sum of their squares."""
-    mean, cov, values, white = primals
+@functools.partial(_quadratic.defjvp, symbolic_zeros=True)
+@jax.default_matmul_precision("highest")
+def _quadratic_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
+    """The change is a quadratic in the errors. As the transpose of their moments, it makes a gradient an M step's work."""
+    (mean, spread, rows, white), shift = primals, tangents[2].values
     moved, stretched = (jnp.zeros(t.shape, t.dtype) if isinstance(t, SymbolicZero) else t for t in tangents[:2])
-    shifts = [] if isinstance(tangents[2], SymbolicZero) else [tangents[2]]
-    with jax.default_matmul_precision("highest"):
+    if white is None:
+        precision = factor.reciprocal(spread, spread != 0)
+        moments, solve = functools.partial(_diagonal_moments, mean, rows), lambda x: precision[..., None] * x
+        terms = Moments(-precision * stretched / 2, precision * moved, precision * stretched * precision / 2)
+    else:
         matrix, variances = small.from_lanes(white.matrix), jnp.swapaxes(white.variances, 0, 1)
         precision = matrix.mT @ (matrix * factor.reciprocal(variances, variances != 0))
-        slope, curvature = precision @ moved[..., None], precision @ (stretched + stretched.mT) @ precision / 4
+        moments, solve = functools.partial(_whole_moments, mean, rows.values), lambda x: precision @ x
+        curvature = precision @ (stretched + stretched.mT) @ precision / 4
+        terms = Moments(-(precision * stretched).sum((1, 2))[:, None] / 2, solve(moved[..., None])[..., 0], curvature)
+    result = _quadratic(*primals)
+    (change,) = jax.vjp(moments, jnp.zeros_like(result))[1](terms)
+    if not isinstance(shift, SymbolicZero):
+        change -= (solve(rows.values - mean[..., None]) * jnp.where(rows.observed, shift, 0)).sum(1)
+    return result, change
 
-        def of_block(values: Array, *shifts: Array) -> Array:
-            errors = values - mean[..., None]
-            return (errors * (slope + curvature @ errors - sum(precision @ shift for shift in shifts))).sum(1)
 
-        change = (
-            table_in_blocks(of_block, mean.size, values, *shifts) - (precision * stretched).sum((1, 2))[:, None] / 2
-        )
-        return _whole_table(mean, cov, values, white), change
+def _is_diagonal(mean: Array, spread: Array) -> bool:
+    return spread.size == mean.size
 
 
 def table(mean: Array, spread: Array, rows: Rows) -> Array:
     """The log density of each row under each Gaussian, `(K, N)`; zero for a row that is not observed."""
-    if spread.ndim == 2 or mean.shape[1] == 1:
-
-        def term(x: Array, observed: Array, center: Array, variance: Array) -> Array:
-            slack = ROUNDINGS * jnp.finfo(x.dtype).eps * jnp.abs(center)
-            return jnp.where(observed, error_log_densities(x - center, variance, slack), 0)
-
-        centers, variances = (x.reshape(mean.shape).T[..., None] for x in (mean, spread))
-        return small.reduce_terms(jnp.add, term, rows.values, rows.observed, centers, variances)
-
+    if _is_diagonal(mean, spread):
+        return protected(_quadratic)(mean, spread.reshape(mean.shape), rows, None)
     white = _whitener(mean, spread)
 
     def with_gaps(values: Array, observed: Array) -> Array:
@@ -132,7 +175,7 @@ def table(mean: Array, spread: Array, rows: Rows) -> Array:
         return jnp.where(observed[:, None], terms, 0).sum(0)
 
     return rows.branch(
-        lambda: jnp.where(rows.observed[0], _whole_table(mean, spread, rows.values, white), 0),
+        lambda: jnp.where(rows.observed[0], _quadratic(mean, spread, rows, white), 0),
         lambda: table_in_blocks(with_gaps, spread.size, rows.values, rows.observed),
     )
 
@@ -144,46 +187,23 @@ def has_weight(totals: Array) -> Array:
 
 def weighted_means(rows: Rows, weights: Array, default: Array) -> tuple[Array, Array]:
     """The `(K, D)` means of the observed entries under `(K, N)` weights, or the `default`; and their total weights."""
-
-    def sums(values: Array, observed: Array, weights: Array) -> Array:
-        return small.inner_products(
-            weights, jnp.concatenate([jnp.where(observed, values - rows.reference, 0), observed])
-        )
-
-    totals = sum_in_blocks(sums, len(weights) + 2 * len(rows.values), rows.values, rows.observed, weights)
-    offsets, counts = jnp.split(totals, 2, 1)
-    return jnp.where(
-        has_weight(counts), rows.reference.T + offsets / jnp.where(has_weight(counts), counts, 1), default
-    ), counts
+    counts, offsets, _ = _diagonal_moments(jnp.broadcast_to(rows.reference.T, default.shape), rows, weights)
+    means = rows.reference.T + offsets / jnp.where(has_weight(counts), counts, 1)
+    return jnp.where(has_weight(counts), means, default), counts
 
 
-def _diagonal_moments(center: Array, rows: Rows, weights: Array) -> tuple[Array, Array]:
-    def sums(values: Array, observed: Array, weights: Array) -> tuple[Array, Array]:
-        errors = jnp.where(observed, values - center[..., None], 0)
-        return (weights[:, None] * errors).sum(-1), (weights[:, None] * errors * errors).sum(-1)
+def _full_moments(center: Array, mean: Array, cov: Array, rows: Rows, weights: Array) -> Moments:
+    """With outer products, which at the gaps are expected under `mean` and `cov`."""
 
-    return sum_in_blocks(sums, center.size, rows.values, rows.observed, weights)
-
-
-def _full_moments(center: Array, mean: Array, cov: Array, rows: Rows, weights: Array) -> tuple[Array, Array]:
-    """Weighted sums of the errors from `center` and of their squares, expected under `mean` and `cov` at the gaps."""
-
-    def sums(errors: Array, weights: Array) -> tuple[Array, Array]:
-        weighted = weights[:, None] * errors
-        return weighted.sum(-1), small.inner_products(weighted, errors)
-
-    def whole(values: Array, weights: Array) -> tuple[Array, Array]:
-        return sums(values - center[..., None], weights)
-
-    def with_gaps(values: Array, observed: Array, weights: Array) -> tuple[Array, Array]:
+    def with_gaps(values: Array, observed: Array, weights: Array) -> Moments:
         errors, unknown, _ = _eliminate_rows(mean, cov, values, observed)
         expected = (mean - center)[..., None] - jnp.swapaxes(errors[:, 0], 0, 1)
-        first, second = sums(jnp.where(observed, values - center[..., None], expected), weights)
+        sums = _moments_of_errors(jnp.where(observed, values - center[..., None], expected), weights)
         both = (~observed[:, None] & ~observed)[:, :, None]
-        return first, second + small.from_lanes((jnp.where(both, unknown, 0) * weights).sum(-1))
+        return sums._replace(second=sums.second + small.from_lanes((jnp.where(both, unknown, 0) * weights).sum(-1)))
 
     return rows.branch(
-        lambda: sum_in_blocks(whole, center.size, rows.values, weights),
+        lambda: _whole_moments(center, rows.values, weights),
         lambda: sum_in_blocks(with_gaps, cov.size, rows.values, rows.observed, weights),
     )
 
@@ -205,14 +225,13 @@ def fit(
 
     With covariances and gaps this is one step of EM from the given Gaussians. One without weight stays as it is.
     """
-    weights, diagonal = jnp.where(rows.used, weights, 0), spread.ndim == 2 or mean.shape[1] == 1
+    weights, diagonal = jnp.where(rows.used, weights, 0), _is_diagonal(mean, spread)
     center, counts = weighted_means(rows, weights, mean)
     center = center if free_mean else mean
     if diagonal:
-        first, second = _diagonal_moments(center, rows, weights)
+        _, first, second = _diagonal_moments(center, rows, weights)
     else:
-        first, second = _full_moments(center, mean, spread, rows, weights)
-        counts = weights.sum(1, keepdims=True)
+        counts, first, second = _full_moments(center, mean, spread, rows, weights)
     alive = has_weight(counts)
     share = factor.reciprocal(counts, alive)
     shift = first * share if free_mean else jnp.zeros_like(first)

@@ -6,6 +6,7 @@ no library is ever called on a tiny matrix.
 """
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 
 import jax
@@ -96,7 +97,15 @@ def matmul(a: Array, b: Array) -> Array:
 def inner_products(a: Array, b: Array) -> Array:
     """`a @ b.mT` for long rows. XLA:CPU adds the terms of a tiny product one by one, and so loses digits."""
     sides = a.shape[-2], b.shape[-2]
-    return (a[..., None, :] * b[..., None, :, :]).sum(-1) if min(sides) < 4 and sides[0] * sides[1] < 32 else a @ b.mT
+    if min(sides) < 4 and sides[0] * sides[1] < 32:
+        return (a[..., None, :] * b[..., None, :, :]).sum(-1)
+    return jnp.matmul(a, b.mT, precision="highest")
+
+
+def sum_outer(a: Array, b: Array) -> Array:
+    """The sum of the outer products of `(..., M)` and `(..., N)` vectors over all leading axes."""
+    count = math.prod(a.shape[:-1])
+    return inner_products(a.reshape(count, a.shape[-1]).T, b.reshape(count, b.shape[-1]).T)
 
 
 def transpose(a: Array) -> Array:

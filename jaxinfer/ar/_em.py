@@ -11,6 +11,7 @@ from jax import Array, lax
 from jaxinfer._fitting import Update
 from jaxinfer._numerics import least_squares
 from jaxinfer._numerics.loops import select
+from jaxinfer._numerics.small import sum_outer
 from jaxinfer.ar import _gaps, _recursion
 from jaxinfer.ar._params import Data, Params, is_joint
 from jaxinfer.lgssm import _em, _jobs
@@ -78,11 +79,11 @@ class Step:
         # The new noise is `errors` on average, and `to_errors` maps a window and the old noise to it.
         errors, to_errors = noise - shifts, jnp.concatenate([-moved, jnp.eye(size, dtype=cov.dtype)], 1)
         # The fall of the sum of squares, as `(old - new) * (old + new)`, which does not cancel.
-        fall = _recursion.scatter(shifts, noise + errors) + moved @ (cov[:width] @ to_errors.T + cov[:width, width:])
+        fall = sum_outer(shifts, noise + errors) + moved @ (cov[:width] @ to_errors.T + cov[:width, width:])
         whitener = _recursion.whitener(params.noise_cov)
         gain = jnp.vdot(whitener @ fall, whitener) / 2
         if "noise_cov" in self.free:
-            best = (_recursion.scatter(errors, errors) + to_errors @ cov @ to_errors.T) / count
+            best = (sum_outer(errors, errors) + to_errors @ cov @ to_errors.T) / count
             new = new.replace(noise_cov=floor_noise(best, data))
             gain += count * _em.cov_gain(jnp.ones_like(params.offset), whitener @ new.noise_cov @ whitener.T)
         new, gain = select(counts.sum() > 0, (new, gain), (params, jnp.zeros_like(gain)))

@@ -13,6 +13,7 @@ from jaxinfer._fitting import Fit, Schedule, iterate, schedule
 from jaxinfer._numerics import least_squares
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.loops import select
+from jaxinfer._numerics.small import sum_outer
 from jaxinfer.ar import _em, _recursion
 from jaxinfer.ar._params import Data, Params, accept, accept_data, branch, check_density
 from jaxinfer.constraints import declared, frozen_fields
@@ -124,7 +125,7 @@ def _least_squares(data: Data, order: int, intercept: bool, gaps: bool | None) -
     unknown: Any = None
     params = Params(_recursion.from_window_matrix(solution.coefficients.T), solution.intercept, unknown)
     errors, counts = _recursion.residuals(params, y, data.ends), jnp.maximum(data.ends - order, 0)
-    cov = _em.floor_noise(_recursion.scatter(errors, errors) / counts.sum().astype(y.dtype), data)
+    cov = _em.floor_noise(sum_outer(errors, errors) / counts.sum().astype(y.dtype), data)
     loss = -_recursion.noise_log_density(cov, errors, counts).sum()
     return Fit(params.replace(noise_cov=cov), loss, loss[None], jnp.int32(1), jnp.isfinite(loss))
 

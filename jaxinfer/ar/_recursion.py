@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer._numerics.factor import ROUNDINGS
-from jaxinfer._numerics.least_squares import inner_products, precise_dot
+from jaxinfer._numerics.least_squares import precise_dot
 from jaxinfer.ar._params import Params
 
 
@@ -59,11 +59,6 @@ def residuals(params: Params, y: Array, ends: Array) -> Array:
 
     errors, _ = lax.scan(subtract, errors, (order - 1 - jnp.arange(order), params.coefficients))
     return jnp.where(jnp.arange(order, y.shape[1])[:, None] < ends[:, None, None], errors, 0)
-
-
-def scatter(a: Array, b: Array) -> Array:
-    """The sum of the outer products of two `(B, T, D)` arrays."""
-    return inner_products(a.reshape(-1, a.shape[-1]).T, b.reshape(-1, b.shape[-1]).T)
 
 
 def whitener(cov: Array) -> Array:

@@ -14,6 +14,7 @@ from jax import Array, lax
 from jaxinfer._fitting import Update
 from jaxinfer._inputs import Method
 from jaxinfer._numerics import factor
+from jaxinfer._numerics.small import sum_outer
 from jaxinfer.lgssm import _jobs, _model
 from jaxinfer.lgssm._engine import infer
 from jaxinfer.lgssm._params import Data, Params
@@ -59,10 +60,6 @@ def cov_gain(variances: Array, cov: Array) -> Array:
     scale = factor.reciprocal(jnp.sqrt(variances), variances > 0)
     distance = jnp.linalg.norm((cov - jnp.diag(variances)) * scale[:, None] * scale)
     return distance / (1 + distance) * distance / 4
-
-
-def _sum_outer(a: Array, b: Array) -> Array:
-    return jnp.einsum("bti,btj->ij", a, b)
 
 
 def _pad_state(x: Array, width: int, has_state: bool, axes: tuple[int, ...]) -> Array:
@@ -112,12 +109,12 @@ def _maximize_side(
     else:
         basis, prior, covs, cross = moments.basis[0, 0], moments.prior[0, 0], covs.sum((0, 1)), cross.sum((0, 1))
         variances = jnp.diag(prior)
-        right = _sum_outer(noise, regressors) - cross
-        shift = _solve(_sum_outer(regressors, regressors) + covs, right) if width else right
+        right = sum_outer(noise, regressors) - cross
+        shift = _solve(sum_outer(regressors, regressors) + covs, right) if width else right
         change, gain = basis @ shift, (shift * right).sum(1) @ factor.reciprocal(variances, variances > 0) / 2
         if cov in free:
             residuals = counts * noise - regressors @ shift.T
-            squares = (_sum_outer(residuals, residuals) + shift @ covs @ shift.T) / count
+            squares = (sum_outer(residuals, residuals) + shift @ covs @ shift.T) / count
             best = squares + prior + (2 * shift @ cross.T - moments.explained.sum((0, 1))) / count
             best = lift(best, jnp.diag(squares) + variances)
             fields[cov] = factor.tidy(basis @ best @ basis.T)

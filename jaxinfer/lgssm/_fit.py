@@ -12,6 +12,7 @@ from jaxinfer import _inputs
 from jaxinfer._fitting import Fit, iterate, schedule
 from jaxinfer._inputs import Method
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._numerics.small import sum_outer
 from jaxinfer.constraints import declared, frozen_fields
 from jaxinfer.lgssm import _em, _model
 from jaxinfer.lgssm._inference import check_density
@@ -172,7 +173,7 @@ def _guess(key: Array, restart: Array | int, blank: Params, data: Data) -> Param
     count, eye = jnp.maximum(present.sum(), 1), jnp.eye(states, dtype=dtype)
 
     def moment(a: Array, b: Array) -> Array:
-        return jnp.einsum("bti,btj->ij", a, b) / count
+        return sum_outer(a, b) / count
 
     # The choice of directions is not differentiated: singular vectors have no derivative where values tie.
     hankel = lax.stop_gradient(moment(future, past))

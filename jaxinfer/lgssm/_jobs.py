@@ -128,7 +128,7 @@ smoothed_means = PerStep(("means",), smooth=True)
 def _sum_outer(a: Array, b: Array) -> Array:
     """The sum over the steps of `a @ b.T`, for columns."""
     if a.shape[-1] == b.shape[-1] == 1:
-        return jnp.einsum("ti,tj->ij", a[:, :, 0, 0], b[:, :, 0, 0], precision="highest")[None, :, :, None]
+        return small.sum_outer(a[:, :, 0, 0], b[:, :, 0, 0])[None, :, :, None]
     return total(a * b.swapaxes(1, 2))
 
 

@@ -12,10 +12,10 @@ from jax import Array, lax
 from jaxinfer._numerics import factor, small
 from jaxinfer._numerics.arithmetic import log
 from jaxinfer._numerics.small import from_lanes, to_lanes
-from jaxinfer.distributions import _discrete, _gaussian, _gaussian_rows
+from jaxinfer.distributions import _discrete, _gaussian, _gaussian_fit, _gaussian_rows
 from jaxinfer.distributions._discrete import Categorical, Poisson
 from jaxinfer.distributions._gaussian import DiagonalGaussian, Gaussian
-from jaxinfer.distributions._gaussian_rows import has_weight
+from jaxinfer.distributions._gaussian_fit import has_weight
 from jaxinfer.distributions._rows import sum_in_blocks
 
 Components = Gaussian | DiagonalGaussian | Categorical | Poisson
@@ -82,12 +82,12 @@ def refit(
         result = refit_probs(components.probs, _tally(data, weights, components.probs.shape[1]), pseudocount)
         return result._replace(value=Categorical(result.value))
     if isinstance(components, Poisson):
-        rate, counts = _gaussian_rows.weighted_means(
+        rate, counts = _gaussian_fit.weighted_means(
             data._replace(reference=0 * data.reference), weights, components.rate
         )
         gain = (counts * (jnp.sqrt(rate) - jnp.sqrt(components.rate)) ** 2).sum()
         return Refit(Poisson(rate), lax.stop_gradient(gain), jnp.int32(0))
-    mean, spread, collapsed = _gaussian_rows.fit(
+    mean, spread, collapsed = _gaussian_fit.fit(
         components.mean,
         _spread(components),
         data,

@@ -50,6 +50,14 @@ def accept_probs(**named: Any) -> list[Array]:
     return list(arrays.values())
 
 
+def as_pseudocount(value: Any) -> Any:
+    """A checked float scalar, to add to counts."""
+    _inputs.check_shape("pseudocount", _inputs.as_array("pseudocount", value), ())
+    value = _inputs.as_floats({"pseudocount": float(value) if isinstance(value, int) else value})["pseudocount"]
+    nonnegative.check("pseudocount", value)
+    return value
+
+
 def look_up(probs: Array, rows: Array, symbols: Array) -> Array:
     """`probs[rows, symbols]`; one for a missing symbol, and NaN for one out of range or a negative probability."""
     edged = jnp.pad(jnp.where(probs < 0, jnp.nan, probs), [(0, 0), (1, 1)], constant_values=(1, jnp.nan))

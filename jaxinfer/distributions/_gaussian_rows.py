@@ -1,4 +1,4 @@
-"""`K` Gaussians against `N` rows with gaps: their log densities, and their weighted fits.
+"""`K` Gaussians against `N` rows with gaps: their log densities, and the weighted moments of their errors.
 
 Means are `(K, D)`, and a spread is `(K, D)` variances or `(K, D, D)` covariances. Differences from a mean are always
 taken first, so data far from zero cost no digits. A feature that earlier ones determine adds nothing to the density.
@@ -29,7 +29,7 @@ class Eliminated(NamedTuple):
     variances: Array  # (D, *lanes): of the errors of observed features
 
 
-def _eliminate(cov: Array, errors: Array, observed: Array, floors: Array | None = None) -> Eliminated:
+def eliminate(cov: Array, errors: Array, observed: Array, floors: Array | None = None) -> Eliminated:
     """In the layout of `small`. Variances are raised to any `floors`; else they are zero or NaN if not positive."""
     index, marginal = small.index_like(len(cov), cov), lax.stop_gradient(small.diagonal(cov))
     cutoff = (2 + len(cov) / 2) * jnp.finfo(cov.dtype).eps
@@ -55,21 +55,21 @@ def _as_lanes(cov: Array) -> Array:
     return small.symmetrize(small.to_lanes(cov))
 
 
-def _eliminate_rows(mean: Array, cov: Array, values: Array, observed: Array) -> Eliminated:
+def eliminate_rows(mean: Array, cov: Array, values: Array, observed: Array) -> Eliminated:
     """With lanes `(K, rows)`. The error of a missing feature comes back as minus its conditional mean."""
     errors = jnp.where(observed[:, None], values[:, None] - mean.T[..., None], 0)
-    return _eliminate(_as_lanes(cov)[..., None], errors[:, None], observed[:, None])
+    return eliminate(_as_lanes(cov)[..., None], errors[:, None], observed[:, None])
 
 
 class Moments(NamedTuple):
     """Weighted sums over the rows: of one, of the errors from a centre, and of their squares or outer products."""
 
-    count: Array  # (K, D), or (K, 1) beside outer products
+    weight: Array  # (K, D), or (K, 1) beside outer products
     first: Array  # (K, D)
     second: Array  # (K, D) or (K, D, D)
 
 
-def _diagonal_moments(center: Array, rows: Rows, weights: Array) -> Moments:
+def diagonal_moments(center: Array, rows: Rows, weights: Array) -> Moments:
     def term(power: int, x: Array, observed: Array, weights: Array) -> Array:
         return functools.reduce(jnp.multiply, [x - center[..., None]] * power, jnp.where(observed, weights, 0))
 
@@ -77,16 +77,16 @@ def _diagonal_moments(center: Array, rows: Rows, weights: Array) -> Moments:
     return Moments(*(sum_terms(functools.partial(term, power), center.size, *arrays) for power in range(3)))
 
 
-def _moments_of_errors(errors: Array, weights: Array) -> Moments:
+def moments_of_errors(errors: Array, weights: Array) -> Moments:
     weighted = weights[:, None] * errors
     return Moments(weights.sum(1, keepdims=True), weighted.sum(-1), small.inner_products(weighted, errors))
 
 
-def _whole_moments(center: Array, values: Array, weights: Array) -> Moments:
+def whole_moments(center: Array, values: Array, weights: Array) -> Moments:
     """With outer products, of rows without gaps."""
     at, size = center[..., None], len(values)
     if size > FEW_FEATURES:
-        return sum_in_blocks(lambda x, w: _moments_of_errors(x - at, w), center.size, values, weights)
+        return sum_in_blocks(lambda x, w: moments_of_errors(x - at, w), center.size, values, weights)
     return Moments(
         weights.sum(1, keepdims=True),
         sum_terms(lambda x, w: w[:, None] * (x - at), center.size, values, weights),
@@ -106,7 +106,7 @@ class Whitener(NamedTuple):
 
 def _whitener(mean: Array, cov: Array) -> Whitener:
     cov = _as_lanes(cov)
-    matrix, _, variances = _eliminate(cov, small.identity(len(cov), cov), jnp.ones((len(cov), 1), bool))
+    matrix, _, variances = eliminate(cov, small.identity(len(cov), cov), jnp.ones((len(cov), 1), bool))
     sizes = jnp.abs(mean.T) + 4 * jnp.sqrt(small.diagonal(cov))
     slack = ROUNDINGS * jnp.finfo(cov.dtype).eps * small.row_sums(lax.stop_gradient(jnp.abs(matrix) * sizes))
     return Whitener(matrix, variances[..., None], slack[..., None])
@@ -138,17 +138,17 @@ def _quadratic(mean: Array, spread: Array, rows: Rows, white: Whitener | None) -
 @functools.partial(_quadratic.defjvp, symbolic_zeros=True)
 @jax.default_matmul_precision("highest")
 def _quadratic_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple[Array, Array]:
-    """The change is a quadratic in the errors. As the transpose of their moments, it makes a gradient an M step's work."""
+    """The change is a quadratic in the errors: the transpose of their moments, so a gradient is an M step's work."""
     (mean, spread, rows, white), shift = primals, tangents[2].values
     moved, stretched = (jnp.zeros(t.shape, t.dtype) if isinstance(t, SymbolicZero) else t for t in tangents[:2])
     if white is None:
         precision = factor.reciprocal(spread, spread != 0)
-        moments, solve = functools.partial(_diagonal_moments, mean, rows), lambda x: precision[..., None] * x
+        moments, solve = functools.partial(diagonal_moments, mean, rows), lambda x: precision[..., None] * x
         terms = Moments(-precision * stretched / 2, precision * moved, precision * stretched * precision / 2)
     else:
         matrix, variances = small.from_lanes(white.matrix), jnp.swapaxes(white.variances, 0, 1)
         precision = matrix.mT @ (matrix * factor.reciprocal(variances, variances != 0))
-        moments, solve = functools.partial(_whole_moments, mean, rows.values), lambda x: precision @ x
+        moments, solve = functools.partial(whole_moments, mean, rows.values), lambda x: precision @ x
         curvature = precision @ (stretched + stretched.mT) @ precision / 4
         terms = Moments(-(precision * stretched).sum((1, 2))[:, None] / 2, solve(moved[..., None])[..., 0], curvature)
     result = _quadratic(*primals)
@@ -158,18 +158,18 @@ def _quadratic_jvp(primals: tuple[Any, ...], tangents: tuple[Any, ...]) -> tuple
     return result, change
 
 
-def _is_diagonal(mean: Array, spread: Array) -> bool:
+def is_diagonal(mean: Array, spread: Array) -> bool:
     return spread.size == mean.size
 
 
 def table(mean: Array, spread: Array, rows: Rows) -> Array:
     """The log density of each row under each Gaussian, `(K, N)`; zero for a row that is not observed."""
-    if _is_diagonal(mean, spread):
+    if is_diagonal(mean, spread):
         return protected(_quadratic)(mean, spread.reshape(mean.shape), rows, None)
     white = _whitener(mean, spread)
 
     def with_gaps(values: Array, observed: Array) -> Array:
-        errors, _, variances = _eliminate_rows(mean, spread, values, observed)
+        errors, _, variances = eliminate_rows(mean, spread, values, observed)
         # The last term is NaN if a covariance is indefinite anywhere.
         terms = error_log_densities(errors[:, 0], variances, white.slack) + 0 * white.variances
         return jnp.where(observed[:, None], terms, 0).sum(0)
@@ -178,76 +178,3 @@ def table(mean: Array, spread: Array, rows: Rows) -> Array:
         lambda: jnp.where(rows.observed[0], _quadratic(mean, spread, rows, white), 0),
         lambda: table_in_blocks(with_gaps, spread.size, rows.values, rows.observed),
     )
-
-
-def has_weight(totals: Array) -> Array:
-    """Whether a sum of weights is large enough to divide by, under differentiation too."""
-    return totals > 8 * jnp.finfo(totals.dtype).tiny ** 0.5
-
-
-def weighted_means(rows: Rows, weights: Array, default: Array) -> tuple[Array, Array]:
-    """The `(K, D)` means of the observed entries under `(K, N)` weights, or the `default`; and their total weights."""
-    counts, offsets, _ = _diagonal_moments(jnp.broadcast_to(rows.reference.T, default.shape), rows, weights)
-    means = rows.reference.T + offsets / jnp.where(has_weight(counts), counts, 1)
-    return jnp.where(has_weight(counts), means, default), counts
-
-
-def _full_moments(center: Array, mean: Array, cov: Array, rows: Rows, weights: Array) -> Moments:
-    """With outer products, which at the gaps are expected under `mean` and `cov`."""
-
-    def with_gaps(values: Array, observed: Array, weights: Array) -> Moments:
-        errors, unknown, _ = _eliminate_rows(mean, cov, values, observed)
-        expected = (mean - center)[..., None] - jnp.swapaxes(errors[:, 0], 0, 1)
-        sums = _moments_of_errors(jnp.where(observed, values - center[..., None], expected), weights)
-        both = (~observed[:, None] & ~observed)[:, :, None]
-        return sums._replace(second=sums.second + small.from_lanes((jnp.where(both, unknown, 0) * weights).sum(-1)))
-
-    return rows.branch(
-        lambda: _whole_moments(center, rows.values, weights),
-        lambda: sum_in_blocks(with_gaps, cov.size, rows.values, rows.observed, weights),
-    )
-
-
-def _floors(mean: Array, variances: Array, rows: Rows) -> tuple[Array, Array]:
-    """The `(K, D)` least variances that floats resolve at these means, and which features vary at all."""
-    info, reach = jnp.finfo(mean.dtype), jnp.abs(rows.values - rows.reference).max(1)
-    # At zero the spacing of floats sets no limit, so the floor is far below the range of the feature; or below one, if
-    # that is always zero.
-    scale = jnp.where(reach > 0, reach, jnp.where(rows.reference[:, 0] == 0, 1, 0))
-    least = jnp.maximum(jnp.maximum(info.eps * jnp.abs(mean), info.eps**1.5 * scale) ** 2, info.tiny / info.eps)
-    return lax.stop_gradient((jnp.maximum(least, (16 + 2 * mean.shape[1]) * info.eps * variances), reach > 0))
-
-
-def fit(
-    mean: Array, spread: Array, rows: Rows, weights: Array, *, free_mean: bool = True, free_spread: bool = True
-) -> tuple[Array, Array, Array]:
-    """The means and spreads of highest weighted likelihood, and how many variances rest on a floor that the data lack.
-
-    With covariances and gaps this is one step of EM from the given Gaussians. One without weight stays as it is.
-    """
-    weights, diagonal = jnp.where(rows.used, weights, 0), _is_diagonal(mean, spread)
-    center, counts = weighted_means(rows, weights, mean)
-    center = center if free_mean else mean
-    if diagonal:
-        _, first, second = _diagonal_moments(center, rows, weights)
-    else:
-        counts, first, second = _full_moments(center, mean, spread, rows, weights)
-    alive = has_weight(counts)
-    share = factor.reciprocal(counts, alive)
-    shift = first * share if free_mean else jnp.zeros_like(first)
-    mean = jnp.where(alive, center + shift, mean)
-    if not free_spread:
-        return mean, spread, jnp.int32(0)
-    if diagonal:
-        variances = second * share - shift**2
-        floors, varies = _floors(mean, variances, rows)
-        best, low = jnp.maximum(variances, floors), variances < floors
-    else:
-        cov = factor.tidy(small.to_lanes(second * share[..., None] - shift[..., None] * shift[:, None]))
-        floors, varies = _floors(mean, small.diagonal(cov).T, rows)
-        _, rest, raised = _eliminate(lax.stop_gradient(cov), cov[:, :0], jnp.ones((len(cov), 1), bool), floors.T)
-        low = (raised == floors.T).T
-        lift = lax.stop_gradient(jnp.where(low.T, raised - small.diagonal(rest), 0))
-        best, alive = small.from_lanes(cov + small.identity(len(cov), cov) * lift), alive[..., None]
-    collapsed = (low & varies & has_weight(counts)).sum(dtype=jnp.int32)
-    return mean, jnp.where(alive, best, spread.reshape(best.shape)).reshape(spread.shape), collapsed

@@ -68,7 +68,7 @@ def in_blocks(function: Callable[[Chain], Outputs], chain: Chain) -> Outputs:
 
 
 def infer(wanted: frozenset[str], method: Method, chain: Chain) -> Outputs:
-    """The log-likelihood, and the `wanted` results of `_passes.summarize`."""
+    """The log-likelihood, and the `wanted` results of `_passes.forward_backward`."""
     return protected(functools.partial(_infer, wanted | {"log_likelihood"}, method))(chain)
 
 

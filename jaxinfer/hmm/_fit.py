@@ -13,8 +13,9 @@ from jaxinfer import _inputs
 from jaxinfer._fitting import Fit, Race, Update, iterate, schedule
 from jaxinfer._inputs import Method
 from jaxinfer._numerics.compile import compiled
-from jaxinfer.constraints import declared, frozen_fields, nonnegative
+from jaxinfer.constraints import declared, frozen_fields
 from jaxinfer.distributions import Categorical, DiagonalGaussian, Gaussian, Poisson, _components
+from jaxinfer.distributions._discrete import as_pseudocount
 from jaxinfer.hmm import _emissions, _params, _starts
 from jaxinfer.hmm._engine import infer
 from jaxinfer.hmm._params import Batch, Data, Params
@@ -34,7 +35,7 @@ class _Step:
     method: Method
 
     def __call__(self, params: Params, data: tuple[Batch, Array]) -> Update:
-        batch, pseudocount = data
+        batch, pseudocount = data[0], data[1].astype(params.initial_probs.dtype)
         chain = _params.build(params, batch)
         outputs = infer(frozenset({"weights", "counts"}), self.method, chain)
         weights = jnp.swapaxes(outputs["weights"], 0, 1)
@@ -60,13 +61,6 @@ def _prepare(params: Params, data: Data) -> tuple[Batch, Array]:
     """The batch, and its number of observed steps."""
     batch = _params.prepare(params, data)
     return batch, _emissions.used(params.emission, batch.observations).sum()
-
-
-def _as_pseudocount(value: Any, params: Params) -> Any:
-    value = _inputs.as_array("pseudocount", value).astype(params.initial_probs.dtype)
-    _inputs.check_shape("pseudocount", value, ())
-    nonnegative.check("pseudocount", value)
-    return value
 
 
 def fit_em(
@@ -116,7 +110,7 @@ def fit_em(
     if all(name in fixed for name, _, _ in declared(params) if name.startswith("emission")):
         fixed |= {"emission"}
     batch, count = _prepare(params, data)
-    result = iterate(_Step(fixed, method), [params], (batch, _as_pseudocount(pseudocount, params)), count, plan)
+    result = iterate(_Step(fixed, method), [params], (batch, as_pseudocount(pseudocount)), count, plan)
     if _inputs.gave_nan(result.loss, (params, data)):
         _params.check_likelihood(infer(frozenset(), method, _params.build(params, batch))["log_likelihood"], ())
         raise ValueError("y is impossible under params, so EM cannot start; it never raises a probability from zero")
@@ -176,9 +170,7 @@ def fit(
         num_restarts = max(min(wanted, STARTS_BUDGET // (batch.active.size * states)), FEWEST_STARTS)
     runs = _inputs.as_count("num_restarts", num_restarts) if states > 1 else 1
     starts, race = _starts.starts(key, blank, batch, runs), Race(heat=HEAT, finalists=max(runs // 6, 2))
-    result = iterate(
-        _Step(frozenset(), method), starts, (batch, _as_pseudocount(pseudocount, blank)), count, plan, race
-    )
+    result = iterate(_Step(frozenset(), method), starts, (batch, as_pseudocount(pseudocount)), count, plan, race)
     if _inputs.gave_nan(result.loss, (key, data)):
         raise ValueError("y has no finite likelihood: its squares overflow, so rescale it")
     return result._replace(params=_in_order(result.params))

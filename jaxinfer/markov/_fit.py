@@ -11,7 +11,7 @@ from jax import Array
 from jaxinfer import _inputs
 from jaxinfer._fitting import Fit
 from jaxinfer._numerics.compile import compiled
-from jaxinfer.constraints import nonnegative
+from jaxinfer.distributions._discrete import as_pseudocount
 from jaxinfer.markov._counting import Counts, count
 from jaxinfer.markov._inference import score
 from jaxinfer.markov._params import Data, Params, SparseTransitions, nan_unless, num_contexts
@@ -64,20 +64,13 @@ def fit(
     if num_symbols >= MOST_ENTRIES:
         raise ValueError(f"num_symbols must be less than 2**30, but got {num_symbols}; number the symbols from 0")
     _inputs.check_option("start", start, get_args(Start))
-    pseudocount = _as_pseudocount(pseudocount)
+    pseudocount = as_pseudocount(pseudocount)
     data = Data(*_inputs.as_symbol_sequences("symbols", symbols, num_symbols, lengths, missing=False))
     if not _is_sparse(sparse, num_symbols, order, data.sequences.size):
         return _fit_dense(data, pseudocount, num_symbols, order, start == "pooled")
     if _inputs.is_traced(data):
         return _fit_sparse_traced(data, pseudocount, num_symbols, order, start == "pooled")
     return _fit_sparse(data, pseudocount, num_symbols, order, start == "pooled")
-
-
-def _as_pseudocount(value: Any) -> Any:
-    _inputs.check_shape("pseudocount", _inputs.as_array("pseudocount", value), ())
-    value = _inputs.as_floats({"pseudocount": float(value) if isinstance(value, int) else value})["pseudocount"]
-    nonnegative.check("pseudocount", value)
-    return value
 
 
 def _is_sparse(sparse: bool | None, num_symbols: int, order: int, num_tokens: int) -> bool:

@@ -40,6 +40,28 @@ def test_steps_on_a_ragged_batch_equal_hmmlearns(family):
 
 
 @pytest.mark.parametrize(
+    ("family", "size"),
+    [("gaussian", 1), ("gaussian", 6), ("gaussian", 9), ("diagonal_gaussian", 30), ("categorical", 9)],
+)
+def test_sums_over_a_long_series_give_hmmlearns_step(family, size):
+    params, y = ordinary(0, family, length=70_001, size=size)
+    expected = fitted_by_peer(family, params, y, None, 1)
+    assert_close(hmm.fit_em(params, y, max_iters=1, tol=0).params, expected, 1e-5)
+
+
+def test_many_copies_of_a_series_with_gaps_give_its_gradient_and_its_step():
+    params, y = ordinary(1, length=50, size=3)
+    y = with_gaps(0, y)
+
+    @jax.jit
+    def both(batch):
+        slopes = jax.grad(lambda p: hmm.log_prob(p, batch).mean())(params)
+        return slopes, hmm.fit_em(params, batch, max_iters=1, tol=0).params
+
+    assert_close(both(np.tile(y, (120, 1, 1))), both(y[None]), 1e-5)
+
+
+@pytest.mark.parametrize(
     ("family", "frozen"),
     [("gaussian", ()), ("gaussian", ("emission.mean", "initial_probs")), ("diagonal_gaussian", ("emission.variance",))],
 )

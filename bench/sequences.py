@@ -1,5 +1,6 @@
 """What the suites for models with hidden states share."""
 
+import functools
 import importlib.util
 import re
 from collections.abc import Callable, Iterator, Sequence
@@ -39,7 +40,7 @@ def jitted(function: Callable[[Any, Any], dict[str, Any]], problem: Problem, *, 
         function = jax.vmap(function, in_axes=(0 if problem.own else None, 0))
     with_precision = jax.default_matmul_precision("highest")(function)
     compiled, args = jax.jit(with_precision), jax.device_put((problem.params, problem.y))
-    return Contender(lambda: compiled(*args))
+    return Contender(functools.partial(compiled, *args))
 
 
 def contenders(

@@ -104,6 +104,7 @@ def scan_into(
             return x
 
         carry, rows = step(loop[0], jax.tree.map(read, inputs))
+        t = functools.reduce(_after, [x for x in jax.tree.leaves(carry) if x.size * x.dtype.itemsize > TILE_BYTES], t)
         return carry, jax.tree.map(write, loop[1], rows)
 
     return lax.fori_loop(first, jnp.int32(length), body, (start, outputs))

@@ -13,6 +13,7 @@ from jaxinfer import _inputs
 from jaxinfer._fitting import Fit, Race, Update, iterate, schedule
 from jaxinfer._inputs import Method
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._numerics.small import stored
 from jaxinfer.constraints import declared, frozen_fields
 from jaxinfer.distributions import Categorical, DiagonalGaussian, Gaussian, Poisson, _components
 from jaxinfer.distributions._discrete import as_pseudocount
@@ -40,7 +41,7 @@ class _Step:
         outputs = infer(frozenset({"weights", "counts"}), self.method, chain)
         weights = jnp.swapaxes(outputs["weights"], 0, 1)
         within = frozenset(name[len("emission.") :] for name in self.frozen if name.startswith("emission"))
-        flat = weights.reshape(len(weights), -1)
+        flat = stored(weights).reshape(len(weights), -1)
         refits = {"emission": _emissions.refit(params.emission, batch.observations, flat, within, pseudocount)}
         counts = {"initial_probs": weights[..., 0].sum(1), "transition_matrix": outputs["counts"].sum(0)}
         for name in sorted(counts.keys() - self.frozen):

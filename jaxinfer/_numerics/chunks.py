@@ -14,10 +14,13 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer._numerics import cpu_loops, loops
+from jaxinfer._numerics.compile import kept
 from jaxinfer._numerics.small import stored
 
 # A speculative run gets at least this many steps in which to forget its start.
 WARM_UP = 32
+# Reverse-mode differentiation holds the intermediate values of at most this many steps at a time.
+SEGMENT = 32
 
 
 class Layout(NamedTuple):
@@ -33,6 +36,11 @@ class Layout(NamedTuple):
         """Into that many chunks, of which the last few may be padding."""
         chunks = max(1, min(chunks, length))
         return cls(batch, length, chunks, -(-length // chunks))
+
+    def in_segments(self) -> "Layout":
+        """Padded to the whole number of segments that `Sweep.run_differentiably` needs."""
+        count = -(-self.steps // SEGMENT)
+        return self._replace(steps=count * -(-self.steps // count))
 
     @property
     def lanes(self) -> int:
@@ -84,10 +92,20 @@ class Sweep(NamedTuple):
         return (state, tally), outputs
 
     def run_differentiably(self) -> tuple[Any, Any]:
-        """The tally and the outputs, if lanes hold whole sequences. Differentiation stores only the states."""
-        step = jax.checkpoint(self.step, prevent_cse=False)
-        carry, outputs = loops.scan(step, (self.guess, self.tally), self.inputs, self.reverse)
-        return carry[1], outputs
+        """The tally and the outputs, if lanes hold whole sequences.
+
+        Reverse mode stores the outputs and the state before each segment, from which it runs the segment again.
+        """
+        steps = max(map(len, jax.tree.leaves(self.inputs)))
+        count = -(-steps // SEGMENT)
+
+        @functools.partial(jax.checkpoint, prevent_cse=False)
+        def segment(carry: Any, inputs: Any) -> tuple[Any, Any]:
+            return kept(loops.scan(self.step, kept(carry), inputs, self.reverse))
+
+        inputs = jax.tree.map(lambda x: x.reshape(min(len(x), count), -1, *x.shape[1:]), self.inputs)
+        carry, outputs = loops.scan(segment, (self.guess, self.tally), inputs, self.reverse)
+        return carry[1], jax.tree.map(lambda x: x.reshape(steps, *x.shape[2:]), outputs)
 
     def run(self, start: Any, *, fuse: bool) -> tuple[Any, Any]:
         """The same, faster, with each lane beginning from `start`. For `fuse`, see `cpu_loops.scan`."""

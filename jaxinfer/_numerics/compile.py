@@ -5,6 +5,7 @@ from collections.abc import Callable
 from typing import ParamSpec, TypeVar
 
 import jax
+from jax.ad_checkpoint import checkpoint_name
 
 P = ParamSpec("P")
 R = TypeVar("R")
@@ -27,10 +28,17 @@ def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     return decorate
 
 
-def protected(function: Callable[P, R]) -> Callable[P, R]:
+def protected(function: Callable[P, R], *, thrifty: bool = False) -> Callable[P, R]:
     """Keep the rule of a `jax.custom_jvp` function for derivatives of every order.
 
-    Differentiating a `lax.scan` strips the rule from a bare `custom_jvp` inside it. A checkpoint that saves everything
-    changes nothing else, and prevents that.
+    Differentiating a `lax.scan` strips the rule from a bare `custom_jvp` inside it. A checkpoint prevents that, but
+    its policy overrides those inside it. So reverse mode saves everything, or if `thrifty` only what is `kept`.
     """
-    return jax.checkpoint(function, prevent_cse=False, policy=jax.checkpoint_policies.everything_saveable)
+    policies = jax.checkpoint_policies
+    policy = policies.save_only_these_names("kept") if thrifty else policies.everything_saveable
+    return jax.checkpoint(function, prevent_cse=False, policy=policy)
+
+
+def kept(tree: R) -> R:
+    """The same values, marked for a thrifty `protected` to save."""
+    return jax.tree.map(lambda x: checkpoint_name(x, "kept"), tree)

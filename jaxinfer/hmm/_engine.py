@@ -15,7 +15,7 @@ from jaxinfer._inputs import Method
 from jaxinfer._numerics import batching
 from jaxinfer._numerics.arithmetic import Differentiable, Plain, Wide
 from jaxinfer._numerics.chunks import Layout
-from jaxinfer._numerics.compile import protected
+from jaxinfer._numerics.compile import kept, protected
 from jaxinfer._numerics.loops import Outputs
 from jaxinfer.hmm._passes import Chain, Way, forward_backward
 
@@ -69,7 +69,7 @@ def in_blocks(function: Callable[[Chain], Outputs], chain: Chain) -> Outputs:
 
 def infer(wanted: frozenset[str], method: Method, chain: Chain) -> Outputs:
     """The log-likelihood, and the `wanted` results of `_passes.forward_backward`."""
-    return protected(functools.partial(_infer, wanted | {"log_likelihood"}, method))(chain)
+    return protected(functools.partial(_infer, wanted | {"log_likelihood"}, method), thrifty=True)(chain)
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0, 1))
@@ -85,12 +85,12 @@ def _infer_jvp(
     fields = frozenset(name for name, x in chain._asdict().items() if name != "lengths" and x is not None)
 
     def differentiable(chain: Chain) -> Outputs:
-        return forward_backward(chain, wanted, Way(Differentiable, layouts(chain, "sequential")[1]))[1]()
+        return forward_backward(chain, wanted, Way(Differentiable, layouts(chain, "sequential")[1].in_segments()))[1]()
 
     outputs, changes = jax.jvp(differentiable, primals, tangents) if len(wanted) > 1 else ({}, {})
     if not wanted & fields:
         # If only the likelihood is used, the compiler drops the pass above.
-        gradient = infer(fields, method, chain)
+        gradient = kept(infer(fields, method, chain))
         outputs["log_likelihood"] = gradient.pop("log_likelihood")
         terms = [(g * getattr(change, name)).reshape(len(g), -1).sum(1) for name, g in gradient.items()]
         changes["log_likelihood"] = functools.reduce(jnp.add, terms)

@@ -82,6 +82,38 @@ def test_the_filter_is_differentiable_through_a_state_that_floats_would_lose():
     assert_close(jax.grad(lambda y: hmm.filter(params, y).probs[-1, 0])(y).ravel(), np.array(expected), 1e-4)
 
 
+def test_the_smoother_of_a_long_ragged_batch_is_differentiable():
+    (params, y), lengths = precomputed(7, length=202), [101, 70]
+    params, y = varying(0, params, 100), y.reshape(2, 101, 3)
+    direction = varying(1, params, 100), np.random.default_rng(0).normal(size=y.shape)
+
+    def along(t):
+        moved, table = jax.tree.map(lambda x, step: x + t * step, *cast(((params, y), direction), float))
+        results = [oracles.smooth(moved, part[:length]) for part, length in zip(table, lengths, strict=True)]
+        return sum((r.probs**2).sum() + np.trace(r.transition_counts) for r in results)
+
+    def ours(params, y):
+        result = hmm.smooth(params, y, lengths=lengths)
+        return (result.probs**2).sum() + jnp.trace(result.transition_counts.sum(0))
+
+    terms = jax.tree.leaves(jax.tree.map(np.vdot, jax.jit(jax.grad(ours, (0, 1)))(params, y), direction))
+    np.testing.assert_allclose(sum(terms), (along(1e-6) - along(-1e-6)) / 2e-6, atol=1e-4 * np.abs(terms).sum())
+
+
+def test_a_second_derivative_holds_inside_a_scan():
+    params, y = ordinary(4, "categorical")
+
+    def curvature(likelihood):
+        def total(power):
+            tempered = params.replace(transition_matrix=params.transition_matrix**power)
+            return jax.lax.scan(lambda _, x: (None, likelihood(tempered, x)), None, y[None])[1].sum()
+
+        return jax.jit(jax.grad(jax.grad(total)))(1.0)
+
+    params = jax.tree.map(jnp.asarray, params)
+    assert_close(curvature(hmm.log_likelihood), curvature(lambda p, x: plain(p, x)[0]), 1e-4)
+
+
 def test_per_sequence_gradients_under_vmap():
     params, y = precomputed(5, length=18)
     slopes = jax.vmap(jax.grad(hmm.log_prob), (None, 0))(params, y.reshape(3, 6, 3))

@@ -142,8 +142,9 @@ def test_float64_keeps_its_digits(x64):
 
 def test_nothing_of_size_time_by_states_squared_is_stored():
     params, y = precomputed(0, 64, 4096)
-    for function in (hmm.smooth, jax.grad(hmm.log_likelihood)):
-        assert jax.jit(function).lower(params, y).compile().memory_analysis().temp_size_in_bytes < y.nbytes * 64 / 3
+    through_smoother = jax.grad(lambda p, y: (hmm.smooth(p, y).probs ** 2).sum())
+    for function, share in ((hmm.smooth, 1 / 3), (jax.grad(hmm.log_likelihood), 1 / 3), (through_smoother, 1 / 2)):
+        assert jax.jit(function).lower(params, y).compile().memory_analysis().temp_size_in_bytes < y.nbytes * 64 * share
 
 
 def test_online_steps_equal_the_filter_and_recover_a_state_below_the_range_of_floats():

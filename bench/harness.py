@@ -12,6 +12,8 @@ import numpy as np
 TOLERANCE = 2e-3
 # A peer this many times slower than the fastest in the first round is not timed again.
 HOPELESS = 2.0
+# In its turn, a contender repeats for this many seconds, since a lone short call is timed in its rival's caches.
+TURN = 0.1
 
 
 class Contender(NamedTuple):
@@ -38,6 +40,13 @@ def _timed(contender: Contender) -> tuple[float, Any]:
     return time.perf_counter() - start, result
 
 
+def _turn(contender: Contender) -> float:
+    times: list[float] = []
+    while sum(times) < TURN:
+        times.append(_timed(contender)[0])
+    return statistics.median(times)
+
+
 def disagreement(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
     """How a peer's outputs differ from ours, if they do."""
     for name, value in theirs.items():
@@ -61,14 +70,14 @@ def measure(job: Job, rounds: int) -> Result:
         if fault := disagreement(expected, peer.read(_timed(peer)[1])):
             excluded[name] = fault
         else:
-            times[name] = [_timed(peer)[0]]
+            times[name] = [_turn(peer)]
     if peers and not times:
         raise RuntimeError(f"{job.name}: no peer agrees with jaxinfer: {excluded}")
     del expected, result
     close = [name for name in times if times[name][0] < HOPELESS * min(times.values())[0]]
     own = []
     for _ in range(rounds):
-        own.append(_timed(ours)[0])
+        own.append(_turn(ours))
         for name in close:
-            times[name].append(_timed(peers[name])[0])
+            times[name].append(_turn(peers[name]))
     return Result(first_call, statistics.median(own), {n: statistics.median(t) for n, t in times.items()}, excluded)

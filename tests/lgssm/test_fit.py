@@ -61,10 +61,14 @@ def test_one_step_equals_the_textbook_step(method):
     assert_close(result.params, textbook_step(params, sequences, inputs), 1e-4)
 
 
-def test_a_step_on_a_long_series_equals_the_step_from_statsmodels_moments():
-    # At these sizes XLA would add a product's terms one by one, and lose digits.
-    params = models.ordinary(4, states=2, size=1)[0]
-    y = np.random.default_rng(0).normal(size=(500_000, 1)).astype(np.float32)
+def tiny_products():
+    """At these sizes XLA would add a product's terms one by one, and lose digits."""
+    return models.ordinary(4, states=2, size=1)[0], np.float32(np.random.default_rng(0).normal(size=(500_000, 1)))
+
+
+@pytest.mark.parametrize("problem", [lambda: models.ordinary(4, length=20_000, missing=0), tiny_products])
+def test_a_step_on_a_long_series_equals_the_step_from_statsmodels_moments(problem):
+    params, y = problem()
     params = params.replace(transition_matrix=params.transition_matrix / 2)
     means, covs, cross_covs, _ = oracles.statsmodels_smooth(params, y)
     second = covs + means[:, :, None] * means[:, None]

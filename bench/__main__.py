@@ -8,10 +8,10 @@ import sys
 
 import jax
 
-from bench import ar, hmm, lgssm, markov
+from bench import ar, hmm, latent, lgssm, markov, regression
 from bench.harness import measure
 
-SUITES = (lgssm, hmm, markov, ar)
+SUITES = (lgssm, hmm, markov, ar, regression, latent)
 
 
 def main() -> None:
@@ -35,6 +35,7 @@ def main() -> None:
             peer, seconds = min(result.peers.items(), key=lambda item: item[1])
             comparison = f"{peer} | {seconds * 1e3:.2f} | {seconds / result.seconds:.1f}x"
             target += " missed" if job.target and seconds / result.seconds < job.target else ""
+            target += f", at a {result.shortfall:.2%} worse objective" * bool(result.shortfall)
         print(
             f"| {job.name} | {result.seconds * 1e3:.2f} | {comparison} | {target} | {result.first_call:.1f} |",
             flush=True,

@@ -1,8 +1,12 @@
 """Checks that the contenders for a job agree, then times them interleaved."""
 
+import importlib.util
+import re
 import statistics
 import time
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any, NamedTuple
 
 import jax
@@ -14,17 +18,22 @@ TOLERANCE = 2e-3
 HOPELESS = 2.0
 # In its turn, a contender repeats for this many seconds, since a lone short call is timed in its rival's caches.
 TURN = 0.1
+# A call of so many seconds is long.
+LONG = 1.0
 
 
 class Contender(NamedTuple):
     run: Callable[[], Any]  # the timed call
     read: Callable[[Any], dict[str, Any]] = dict  # its result as named arrays, in jaxinfer's conventions
+    settings: Callable[[], AbstractContextManager[Any]] = nullcontext  # entered outside the timing
+    compiles: bool = True  # otherwise a long first call is its timing
 
 
 class Job(NamedTuple):
     name: str
     target: float | None  # the ratio over the fastest peer to reach
     build: Callable[[], tuple[Contender, dict[str, Contender]]]  # jaxinfer, and the peers by name
+    tolerance: float = TOLERANCE
 
 
 class Result(NamedTuple):
@@ -32,12 +41,34 @@ class Result(NamedTuple):
     seconds: float
     peers: dict[str, float]
     excluded: dict[str, str]  # peers whose outputs differ, and how
+    shortfall: float  # by what share our objective is worse than the best peer's, if that is over the tolerance
+
+
+def installed(module: str, pattern: str) -> bool:
+    """Whether a peer is there, and its name matches."""
+    return bool(importlib.util.find_spec(module) and re.search(pattern, module))
+
+
+def unchecked(threads: int | None) -> Callable[[], AbstractContextManager[None]]:
+    """The settings for a NumPy peer: a limit on its threads, and none of scikit-learn's validation."""
+
+    @contextmanager
+    def settings() -> Iterator[None]:
+        from sklearn import config_context
+        from threadpoolctl import threadpool_limits
+
+        trusting = config_context(assume_finite=True, skip_parameter_validation=True)
+        with threadpool_limits(threads), trusting, warnings.catch_warnings(action="ignore"):
+            yield
+
+    return settings
 
 
 def _timed(contender: Contender) -> tuple[float, Any]:
-    start = time.perf_counter()
-    result = jax.block_until_ready(contender.run())
-    return time.perf_counter() - start, result
+    with contender.settings():
+        start = time.perf_counter()
+        result = jax.block_until_ready(contender.run())
+        return time.perf_counter() - start, result
 
 
 def _turn(contender: Contender) -> float:
@@ -47,14 +78,14 @@ def _turn(contender: Contender) -> float:
     return statistics.median(times)
 
 
-def disagreement(ours: dict[str, Any], theirs: dict[str, Any]) -> str | None:
+def disagreement(ours: dict[str, Any], theirs: dict[str, Any], tolerance: float) -> str | None:
     """How a peer's outputs differ from ours, if they do."""
     for name, value in theirs.items():
         if np.asarray(value).dtype.kind == "i":  # labels, of which rounding may flip a few
             error = float(np.mean(ours[name] != value))
         else:
             error = float(abs(ours[name] - value).max() / abs(ours[name]).max())
-        if not error <= TOLERANCE:
+        if not error <= tolerance:
             return f"{name} differs by {error:.1e}"
     return None
 
@@ -65,19 +96,26 @@ def measure(job: Job, rounds: int) -> Result:
     jax.clear_caches()
     first_call, result = _timed(ours)
     expected = ours.read(result)
-    excluded, times = {}, {}
+    excluded, times, shortfall = {}, {}, 0.0
     for name, peer in peers.items():
-        if fault := disagreement(expected, peer.read(_timed(peer)[1])):
+        seconds, result = _timed(peer)
+        outputs = peer.read(result)
+        if "objective" in outputs:  # a peer that does worse still counts
+            theirs = outputs.pop("objective")
+            shortfall = max(shortfall, (expected["objective"] - theirs) / abs(theirs))
+        if fault := disagreement(expected, outputs, job.tolerance):
             excluded[name] = fault
         else:
-            times[name] = [_turn(peer)]
+            times[name] = [_turn(peer) if peer.compiles or seconds < LONG else seconds]
     if peers and not times:
         raise RuntimeError(f"{job.name}: no peer agrees with jaxinfer: {excluded}")
     del expected, result
     close = [name for name in times if times[name][0] < HOPELESS * min(times.values())[0]]
+    close = [name for name in close if peers[name].compiles or times[name][0] < LONG]
     own = []
     for _ in range(rounds):
         own.append(_turn(ours))
         for name in close:
             times[name].append(_turn(peers[name]))
-    return Result(first_call, statistics.median(own), {n: statistics.median(t) for n, t in times.items()}, excluded)
+    medians = {name: statistics.median(seconds) for name, seconds in times.items()}
+    return Result(first_call, statistics.median(own), medians, excluded, shortfall * (shortfall > job.tolerance))

@@ -51,13 +51,12 @@ def as_array(name: str, value: Any) -> Any:
     return array
 
 
-def as_floats(values: dict[str, Any], data: Iterable[str] = ()) -> dict[str, Any]:
-    """Convert named values to one float dtype, passing `None` through.
+def common_float(values: dict[str, Any], arrays: dict[str, Any]) -> Any:
+    """The dtype in which to compute with named values, given `as_array` of each.
 
     That is float64 if x64 is on and an array is float64, and otherwise float32. Python floats and lists of them adapt
-    to the float arrays beside them. The values named in `data` are rows or sequences, checked for lost variation.
+    to the float arrays beside them.
     """
-    arrays = {name: as_array(name, value) for name, value in values.items() if value is not None}
     floats = {name: x.dtype for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
     firm = [
         dtype
@@ -65,26 +64,48 @@ def as_floats(values: dict[str, Any], data: Iterable[str] = ()) -> dict[str, Any
         if type(values[name]) not in (float, list, tuple) and not getattr(values[name], "weak_type", False)
     ]
     wide = any(dtype.itemsize >= 8 for dtype in firm or floats.values())
-    dtype = jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
+    return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
+
+
+def cast(x: Any, dtype: Any) -> Any:
+    if x.dtype == dtype and not getattr(x, "weak_type", False):
+        return x
+    with np.errstate(over="ignore"):
+        return x.astype(dtype, order="C") if isinstance(x, np.ndarray) else x.astype(dtype)
+
+
+def as_floats(values: dict[str, Any], data: Iterable[str] = ()) -> dict[str, Any]:
+    """Convert named values to their `common_float`, passing `None` through.
+
+    The values named in `data` are rows or sequences, checked for lost variation.
+    """
+    arrays = {name: as_array(name, value) for name, value in values.items() if value is not None}
+    dtype = common_float(values, arrays)
     for name in data:
         if name in arrays and dtype == np.float32:
-            _check_variation(name, arrays[name])
-    with np.errstate(over="ignore"):
-        converted = {
-            name: x if x.dtype == dtype and not getattr(x, "weak_type", False) else x.astype(dtype)
-            for name, x in arrays.items()
-        }
-    return values | converted
+            check_variation(name, arrays[name])
+    return values | {name: cast(x, dtype) for name, x in arrays.items()}
 
 
-def _check_variation(name: str, x: Any) -> None:
+def extent(x: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The range and the largest size of each column, ignoring NaN."""
+    low, high = np.fmin.reduce(x).astype(float), np.fmax.reduce(x).astype(float)
+    with np.errstate(invalid="ignore"):
+        return high - low, np.maximum(np.abs(low), np.abs(high))
+
+
+def glance(x: np.ndarray) -> np.ndarray:
+    """A few evenly spaced rows."""
+    return x[:: 1 + len(x) // 64]
+
+
+def check_variation(name: str, x: Any) -> None:
     if isinstance(x, jax.core.Tracer) or x.dtype.itemsize < 8 or x.size == 0:
         return
-    x = np.asarray(x, float).reshape(-1, x.shape[-1] if x.ndim > 1 else 1)
-    low, high = np.fmin.reduce(x), np.fmax.reduce(x)
-    size = np.maximum(np.abs(low), np.abs(high))
-    with np.errstate(invalid="ignore"):
-        spread = high - low
+    x = np.asarray(x).reshape(-1, x.shape[-1] if x.ndim > 1 else 1)
+    spread, size = extent(glance(x))
+    for column in np.flatnonzero(~(spread > 2 * ERASED * np.finfo(np.float32).eps * size)):
+        spread[column], size[column] = extent(x[:, column])
     erased = (spread > 64 * np.finfo(float).eps * size) & (spread < ERASED * np.finfo(np.float32).eps * size)
     if erased.any():
         column = erased.argmax()
@@ -125,6 +146,12 @@ def check_option(name: str, value: Any, options: Sequence[str]) -> None:
 
 def check_method(method: Method) -> None:
     check_option("method", method, get_args(Method))
+
+
+def as_flag(name: str, value: Any) -> bool:
+    if not isinstance(value, bool | np.bool_):
+        raise ValueError(f"{name} must be True or False, and is static, but got {value!r}")
+    return bool(value)
 
 
 def as_count(name: str, value: Any, minimum: int = 1) -> int:
@@ -302,7 +329,7 @@ def pad(sequences: Iterable[Any]) -> tuple[Array, Array]:
             )
     if real and longest.dtype == np.float32 and not is_traced(named):
         rows = [as_array(name, x).reshape(len(x), -1) for name, x in named.items() if len(x)]
-        _check_variation("sequences", np.concatenate(rows))
+        check_variation("sequences", np.concatenate(rows))
     xp = jnp if is_traced(arrays) else np
     tail = [(0, 0)] * (longest.ndim - 1)
     parts = [

@@ -127,6 +127,15 @@ def declared(params: Any, prefix: str = "") -> Iterator[tuple[str, Any, Constrai
             yield prefix + spec.name, value, spec.metadata.get("constraint", real)
 
 
+def with_fields(params: Any, values: dict[str, Any]) -> Any:
+    """`params` with new values for fields under their dotted names."""
+    changes = {name: value for name, value in values.items() if "." not in name}
+    for outer in {name.split(".")[0] for name in values} - changes.keys():
+        inner = {name.split(".", 1)[1]: value for name, value in values.items() if name.startswith(f"{outer}.")}
+        changes[outer] = with_fields(getattr(params, outer), inner)
+    return dataclasses.replace(params, **changes)
+
+
 def frozen_fields(params: Any, frozen: str | Iterable[str]) -> frozenset[str]:
     """The dotted names of the fields that `frozen` covers; naming a nested class covers all its fields."""
     names = [name for name, _, _ in declared(params)]

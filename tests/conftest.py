@@ -1,4 +1,5 @@
 import gc
+import os
 
 import jax
 import pytest
@@ -13,11 +14,30 @@ settings.load_profile("seeded")
 gc.set_threshold(200_000, 50, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
+FLAGS = os.environ.get("XLA_FLAGS", "")
+
+
+def compile_quickly(quick):
+    """Spare optimising machine code for tiny data, which then rounds differently. XLA's own rewrites stay on."""
+    jax.config.update("jax_disable_most_optimizations", quick)
+    if jax.__version_info__ < (0, 11):  # which has an older code generator that takes a third of the time
+        os.environ["XLA_FLAGS"] = (
+            f"{FLAGS} --xla_flags_reset=true --xla_cpu_use_fusion_emitters={str(not quick).lower()}"
+        )
+
+
+compile_quickly(True)
 
 
 @pytest.fixture(scope="session", autouse=True)
 def compilation_cache(tmp_path_factory):
     jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+
+
+@pytest.fixture(scope="module", autouse=True)
+def bounded_memory():
+    yield
+    jax.clear_caches()
 
 
 @pytest.fixture
@@ -27,10 +47,9 @@ def x64():
 
 
 @pytest.fixture(scope="module")
-def quick_compilation():
-    """For tests that would spend their time in optimising machine code for tiny data. XLA's own rewrites stay on."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", True)
+def optimised():
+    """For tests of accuracy at the limits of float32, and long loops: the machine code that users get."""
+    jax.clear_caches()
+    compile_quickly(False)
     yield
-    jax.config.update("jax_disable_most_optimizations", before)
-    jax.clear_caches()  # or later tests of accuracy would run that code, which rounds differently
+    compile_quickly(True)

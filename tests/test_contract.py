@@ -19,8 +19,6 @@ from tests.hmm import models as hmm_models
 from tests.lgssm import models as lgssm_models
 from tests.support import KEY, assert_close, cast, item, stack
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 class Model(NamedTuple):
     module: ModuleType

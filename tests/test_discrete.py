@@ -9,6 +9,7 @@ from scipy import special, stats
 
 from jaxinfer import distributions as d
 from jaxinfer._fitting import seeding
+from jaxinfer._numerics import nearest
 from jaxinfer.distributions._discrete import pick
 from tests.support import KEY, assert_close
 
@@ -90,4 +91,4 @@ def test_seeds_fall_in_each_distant_cluster_and_on_no_row_without_weight(rng):
     x, key = np.float32(1000 * labels + rng.normal(size=(2, 60))), jax.random.key(rng.integers(2**31))
     seeds = jax.jit(seeding.seed, static_argnums=3)(key, x, np.float32(labels < 5), 5)
     assert sorted(labels[seeds]) == [0, 1, 2, 3, 4]
-    np.testing.assert_array_equal(labels[seeds][seeding.nearest(x, x[:, seeds])], np.minimum(labels, 4))
+    np.testing.assert_array_equal(labels[seeds][nearest.closest(x, x[:, seeds])], np.minimum(labels, 4))

@@ -1,5 +1,7 @@
 """The least-squares routine, against NumPy in float64."""
 
+from collections import namedtuple
+
 import jax
 import numpy as np
 import pytest
@@ -10,8 +12,16 @@ from jaxinfer._numerics import least_squares
 from jaxinfer._numerics.compile import compiled
 from tests.support import assert_close, cast, random_cov
 
-solve = compiled("window", "intercept")(least_squares.solve)
+pytestmark = pytest.mark.usefixtures("optimised")
+
 EPS = np.finfo(np.float32).eps
+Solution = namedtuple("Solution", "coefficients intercept")
+
+
+@compiled("window")
+def solve(x, y, weights=None, window=1, penalty=None):
+    solution = least_squares.solve(least_squares.centered(x, y, weights, window=window), penalty=penalty, scaled=True)
+    return Solution(solution.coefficients, solution.intercept)
 
 
 def problem(seed, condition=1.0, rows=60):

@@ -8,6 +8,8 @@ from jaxinfer._numerics import factor
 from jaxinfer._numerics.factor import Factor
 from tests.support import assert_close
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 
 @pytest.mark.parametrize("backend", ["cpu", "gpu"])
 def test_orthogonalize_gives_the_ldl_of_the_gram_matrix(backend, monkeypatch):

@@ -20,6 +20,11 @@ Params = TypeVar("Params")
 
 # An eager fit returns to Python about this often, in seconds, so that Ctrl-C and the progress bar work.
 CHUNK_SECONDS = 0.1
+# Before any step is timed, the first return comes after this many steps times entries of the data and the parameters; a
+# step counts for some entries however small it is.
+FIRST_CHUNK_ENTRIES, STEP_ENTRIES = 2**20, 2**10
+# The steps between two returns grow by at most this factor.
+GROWTH = 32
 BAR_DELAY_SECONDS = 2.0
 # A loss that has not reached a new low for this many steps, or a quarter of all, has converged to its rounding error.
 PATIENCE = 50
@@ -50,6 +55,17 @@ class Fit(NamedTuple, Generic[Params]):
     converged: Array
 
 
+def closed_form(params: Params, loss: Array) -> Fit[Params]:
+    """The result of a fit that takes no steps."""
+    return Fit(params, loss, loss[None], jnp.int32(1), ~jnp.isnan(loss))
+
+
+def with_result(fit: Fit, params: Params, loss: Array) -> Fit[Params]:
+    """`fit`, with what comes after its last step counted as a part of that."""
+    earlier = jnp.arange(len(fit.loss_history)) < fit.num_iters - 1
+    return fit._replace(params=params, loss=loss, loss_history=jnp.where(earlier, fit.loss_history, loss))
+
+
 class Update(NamedTuple):
     """What a model's step function returns for given parameters."""
 
@@ -57,6 +73,7 @@ class Update(NamedTuple):
     params: Any  # the next ones
     gain: Array  # a lower bound on the fall of the loss, free of the cancellation in subtracting two losses
     collapsed: Array  # whether the next parameters rest on a variance floor, or how many of them do
+    final: Array | bool = False  # whether the step's own test finds that the given parameters have converged
 
 
 class Schedule(NamedTuple):
@@ -66,6 +83,7 @@ class Schedule(NamedTuple):
     max_iters: int
     tol: float | None
     progress: bool | None
+    warn: bool = True  # otherwise the model does, because it knows more of the cause
 
 
 def schedule(name: str, max_iters: Any, tol: Any, progress: Any) -> Schedule:
@@ -95,28 +113,47 @@ class _State(NamedTuple):
     failed: Array  # the candidate had no finite loss
 
 
+class _Turn(NamedTuple):
+    """Where a race stands. Each run has a turn in the heats, and each finalist another."""
+
+    count: Any  # of the turns that are over
+    run: Any  # whose turn it is
+    chosen: Any  # (runs,), which are finalists
+    spent: Any  # the steps that this call has taken
+    left: Any  # the most that remain of a turn that was cut short
+    loss: Any  # the latest
+    done: Any
+
+
+def _first_turn(states: _State) -> _Turn:
+    zero, chosen = np.int32(0), np.zeros(len(states.failed), bool)
+    return _Turn(zero, zero, chosen, zero, zero, np.zeros((), states.lowest.dtype), np.False_)
+
+
 Step = Callable[[Any, Any], Update]
 
 
-@compiled("max_iters")
-def _begin(starts: Any, max_iters: int) -> _State:
-    """The states of all runs, stacked. `starts` is stacked too, or a list."""
+@compiled("max_iters", "tol")
+def _begin(starts: Any, num_observations: Any, max_iters: int, tol: float | None) -> tuple[_State, Array]:
+    """The states of all runs, stacked, and the tolerance. `starts` is stacked too, or a list."""
     starts = jax.tree.map(lambda *leaves: jnp.stack(leaves), *starts) if isinstance(starts, list) else starts
     nan = jnp.full((), jnp.nan, jax.tree.leaves(starts)[0].dtype)
     no, none, count = jnp.bool_(False), jnp.int32(0), jnp.int32(-1)
 
     def begin(params: Any) -> _State:
         fit = Fit(params, nan, jnp.full(max_iters, nan), count, no)
-        return _State(fit, Update(nan, params, nan, none), none, jnp.full_like(nan, jnp.inf), count, no)
+        return _State(fit, Update(nan, params, nan, none, no), none, jnp.full_like(nan, jnp.inf), count, no)
 
-    return jax.vmap(begin)(starts)
+    limits = (STRICTEST, LOOSEST) if tol is None else (tol or -1,) * 2
+    scale = jnp.where(num_observations > 0, num_observations, 1).astype(nan.dtype)
+    return jax.vmap(begin)(starts), jnp.asarray(limits, nan.dtype) * lax.stop_gradient(scale)
 
 
 def _take_step(step: Step, state: _State, data: Any, tolerance: Array) -> _State:
     """One step. `tolerance` holds the first and the largest one for the total loss; a negative one is never met."""
     fit, candidate = state.fit, state.candidate
     update, count = step(candidate.params, data), fit.num_iters + 1
-    update = update._replace(collapsed=jnp.asarray(update.collapsed, jnp.int32))
+    update = update._replace(collapsed=jnp.asarray(update.collapsed, jnp.int32), final=jnp.asarray(update.final))
     improved = update.loss < state.lowest
     lowest_at = jnp.where(improved, count, state.lowest_at)
     change = jnp.abs(update.loss - fit.loss) - jnp.finfo(fit.loss.dtype).eps * jnp.abs(fit.loss)
@@ -124,23 +161,12 @@ def _take_step(step: Step, state: _State, data: Any, tolerance: Array) -> _State
     allowed = jnp.minimum(
         tolerance[0] * 10 ** jnp.minimum(count.astype(change.dtype) / STEPS_PER_DECADE, 9), tolerance[1]
     )
-    converged = (allowed >= 0) & ((jnp.maximum(change, candidate.gain) <= allowed) | stalled)
+    converged = (allowed >= 0) & ((jnp.maximum(change, candidate.gain) <= allowed) | stalled | update.final)
     history = fit.loss_history.at[jnp.maximum(count - 1, 0)].set(update.loss)
     fit = Fit(candidate.params, update.loss, history, count, converged)
     lowest = jnp.where(improved, update.loss, state.lowest)
     taken = _State(fit, update, candidate.collapsed, lowest, lowest_at, state.failed)
     return select(jnp.isfinite(update.loss), taken, state._replace(failed=jnp.bool_(True)))
-
-
-@compiled("step")
-def _advance(step: Step, states: _State, run: Any, data: Any, tolerance: Array, stop: Any) -> _State:
-    """Take steps in one run until convergence, failure or step `stop`."""
-    state = lax.while_loop(
-        lambda state: ~(state.fit.converged | state.failed) & (state.fit.num_iters < stop),
-        lambda state: _take_step(step, state, data, tolerance),
-        jax.tree.map(lambda x: x[run], states),
-    )
-    return jax.tree.map(lambda x, new: x.at[run].set(new), states, state)
 
 
 def _first(states: _State, among: Array) -> Array:
@@ -156,42 +182,61 @@ def _ended(states: _State) -> Array:
 
 
 @compiled()
-def _next_finalist(states: _State, chosen: Any, finalists: int) -> tuple[Array, Array]:
+def _best(states: _State) -> Fit:
+    """The best of the runs that have ended."""
+    index = _first(states, _ended(states))
+    fit = jax.tree.map(lambda x: x[index], states.fit)
+    steps = jnp.maximum(fit.num_iters, 0)
+    history = jnp.where(jnp.arange(len(fit.loss_history)) < steps, fit.loss_history, fit.loss)
+    params = jax.tree.map(lambda x: jnp.where(jnp.isnan(fit.loss), jnp.nan, x).astype(x.dtype), fit.params)
+    return Fit(params, fit.loss, history, steps, fit.converged)
+
+
+def _next_finalist(states: _State, chosen: Array, finalists: int) -> tuple[Array, Array]:
     """The best run that is not yet `chosen`, and whether too few sound ones are."""
     sound = chosen & ~states.failed & (states.collapsed <= states.collapsed[_first(states, jnp.ones_like(chosen))])
     return _first(states, ~chosen), (sound.sum() < finalists) & ~chosen.all()
 
 
-@compiled()
-def _best(states: _State) -> tuple[Fit, Array]:
-    """The best of the runs that have ended, and whether it failed."""
-    index = _first(states, _ended(states))
-    fit, failed = jax.tree.map(lambda x: x[index], (states.fit, states.failed))
-    steps = jnp.maximum(fit.num_iters, 0)
-    history = jnp.where(jnp.arange(len(fit.loss_history)) < steps, fit.loss_history, fit.loss)
-    params = jax.tree.map(lambda x: jnp.where(jnp.isnan(fit.loss), jnp.nan, x), fit.params)
-    return Fit(params, fit.loss, history, steps, fit.converged), failed
+@compiled("step", "race")
+def _advance(
+    step: Step, race: Race, states: _State, turn: _Turn, data: Any, tolerance: Array, budget: Any
+) -> tuple[_State, _Turn]:
+    """Take up to `budget` more steps of a race. One loop serves the heats and the final, so `step` is compiled once."""
+    runs, max_iters = states.fit.loss_history.shape
+
+    def take_turn(loop: tuple[_State, _Turn]) -> tuple[_State, _Turn]:
+        states, turn = loop
+        stop = jnp.where(turn.count < runs, race.heat, max_iters)
+
+        def is_over(state: _State) -> Array:
+            return state.fit.converged | state.failed | (state.fit.num_iters >= stop)
+
+        state, spent = lax.while_loop(
+            lambda loop: ~is_over(loop[0]) & (loop[1] < budget),
+            lambda loop: (_take_step(step, loop[0], data, tolerance), loop[1] + 1),
+            (jax.tree.map(lambda x: x[turn.run], states), turn.spent),
+        )
+        states, over = jax.tree.map(lambda x, new: x.at[turn.run].set(new), states, state), is_over(state)
+        count, chosen = turn.count + over, turn.chosen.at[turn.run].set(turn.count >= runs)
+        finalist, wanted = _next_finalist(states, chosen, race.finalists) if race.finalists else (count, False)
+        run = jnp.where(over, jnp.where(count < runs, count, finalist), turn.run)
+        left = jnp.where(over, 0, stop - state.fit.num_iters)
+        done = over & (count >= runs) & ~jnp.asarray(wanted)
+        return states, _Turn(count, run, chosen, spent, left, state.fit.loss, done)
+
+    start = (states, turn._replace(spent=jnp.int32(0)))
+    return lax.while_loop(lambda loop: ~loop[1].done & (loop[1].spent < budget), take_turn, start)
 
 
 @compiled("step", "plan", "race")
 def _run_traced(step: Step, plan: Schedule, race: Race, states: _State, data: Any, tolerance: Array) -> Fit:
-    runs = len(states.failed)
-
     def run_all_steps(state: _State) -> _State:
         return lax.scan(lambda s, _: (_take_step(step, s, data, tolerance), None), state, length=plan.max_iters + 1)[0]
 
     @jax.custom_jvp
     def run_to_tolerance(states: _State, data: Any, tolerance: Array) -> _State:
-        # One loop serves the heats and the final, so that the step is compiled once.
-        def turn(loop: tuple[Array, Array, _State]) -> tuple[Array, Array, _State]:
-            count, chosen, states = loop
-            final = count >= runs
-            run = jnp.where(final, _next_finalist(states, chosen, race.finalists)[0], count)
-            states = _advance(step, states, run, data, tolerance, jnp.where(final, plan.max_iters, race.heat))
-            return count + 1, chosen.at[run].set(final), states
-
-        start = (jnp.int32(0), jnp.zeros(runs, bool), states)
-        return lax.while_loop(lambda s: (s[0] < runs) | _next_finalist(s[2], s[1], race.finalists)[1], turn, start)[2]
+        return _advance(step, race, states, _first_turn(states), data, tolerance, np.iinfo(np.int32).max)[0]
 
     @run_to_tolerance.defjvp
     def refuse(*_: Any) -> Any:
@@ -200,7 +245,7 @@ def _run_traced(step: Step, plan: Schedule, race: Race, states: _State, data: An
             "exactly max_iters steps, or apply jax.lax.stop_gradient to its arguments"
         )
 
-    return _best(lax.map(run_all_steps, states) if plan.tol == 0 else run_to_tolerance(states, data, tolerance))[0]
+    return _best(lax.map(run_all_steps, states) if plan.tol == 0 else run_to_tolerance(states, data, tolerance))
 
 
 def _progress_bar(plan: Schedule, total: int) -> Any:
@@ -213,38 +258,35 @@ def _progress_bar(plan: Schedule, total: int) -> Any:
 
 
 def _run_eagerly(step: Step, plan: Schedule, race: Race, states: _State, data: Any, tolerance: Array) -> Fit:
-    runs, chunk = len(states.failed), 1
-
-    def advance(run: int, done: int, stop: int) -> None:
-        nonlocal states, chunk
-        while done < stop:
+    runs, final, turn = len(states.failed), plan.max_iters - race.heat, _first_turn(states)
+    sizes = [sum(np.size(x) for x in jax.tree.leaves(tree)) for tree in (data, states.fit.params)]
+    chunk = max(2, FIRST_CHUNK_ENTRIES // (sizes[0] + sizes[1] // runs + STEP_ENTRIES))
+    with _progress_bar(plan, runs * race.heat + race.finalists * final) as bar:
+        while not turn.done:
             started = time.perf_counter()
-            states = _advance(step, states, run, data, tolerance, min(done + chunk, stop))
-            news = jax.device_get((states.fit.num_iters, states.fit.loss, states.fit.converged, states.failed))
-            count, loss, *ended = (x[run] for x in news)
-            pace = max(int(count) - done, 1) / (time.perf_counter() - started)
-            chunk = max(1, min(8 * chunk, int(CHUNK_SECONDS * pace)))
-            reached = stop if any(ended) else int(count)
-            bar.set_postfix_str(f"loss {loss:.7g}", refresh=False)
-            bar.update(reached - done)
-            done = reached
-
-    with _progress_bar(plan, runs * race.heat + race.finalists * (plan.max_iters - race.heat)) as bar:
-        for run in range(runs):
-            advance(run, 0, race.heat)
-        chosen = np.zeros(runs, bool)
-        while race.heat < plan.max_iters:
-            run, wanted = jax.device_get(_next_finalist(states, chosen.copy(), race.finalists))
-            if not wanted:
-                break
-            advance(int(run), race.heat, plan.max_iters)
-            chosen[run] = True
-    fit, failed = _best(states)
-    if plan.tol != 0 and not fit.converged and jnp.isfinite(fit.loss):
-        reason = "its next step gave a loss that is not finite" if failed else "raise max_iters, or tol"
-        message = f"{plan.name} did not converge in {fit.num_iters} steps; {reason}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=4)
+            states, turn = _advance(step, race, states, turn, data, tolerance, chunk)
+            jax.block_until_ready(turn.done)
+            chunk = max(1, min(GROWTH * chunk, int(CHUNK_SECONDS * chunk / (time.perf_counter() - started))))
+            if bar.disable:
+                continue
+            news = jax.tree.map(np.asarray, turn)
+            begun = int(news.count) + bool(news.left)
+            reached = min(begun, runs) * race.heat + max(begun - runs, 0) * final - int(news.left)
+            bar.set_postfix_str(f"loss {news.loss:.7g}", refresh=False)
+            bar.update(min(reached, bar.total) - bar.n)
+    fit = _best(states)
+    if plan.warn:
+        warn_unless_converged(plan, fit, stacklevel=5)
     return fit
+
+
+def warn_unless_converged(plan: Schedule, fit: Fit, reason: str | None = None, stacklevel: int = 3) -> None:
+    """Warn about a concrete fit that has a loss but has not converged."""
+    if plan.tol != 0 and not fit.converged and np.isfinite(fit.loss):
+        failed = fit.num_iters < plan.max_iters
+        reason = reason or ("its next step gave a loss that is not finite" if failed else "raise max_iters, or tol")
+        message = f"{plan.name} did not converge in {fit.num_iters} steps; {reason}"
+        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
 
 
 def iterate(step: Step, starts: Any, data: Any, num_observations: Any, plan: Schedule, race: Race | None = None) -> Fit:
@@ -261,11 +303,9 @@ def iterate(step: Step, starts: Any, data: Any, num_observations: Any, plan: Sch
     Returns:
         The fit. A step to a loss that is not finite is never taken; if the start has none, the fit is all NaN.
     """
-    states = _begin(starts, plan.max_iters)
+    states, tolerance = _begin(starts, num_observations, plan.max_iters, plan.tol)
     if race is None or plan.tol == 0 or race.heat >= plan.max_iters or race.finalists >= len(states.failed):
         race = Race(plan.max_iters, 0)
-    limits = (STRICTEST, LOOSEST) if plan.tol is None else (plan.tol or -1,) * 2
-    tolerance = jnp.asarray(limits, states.lowest.dtype) * jnp.maximum(num_observations, 1)
     if _inputs.is_traced((states, data, tolerance)):
         return _run_traced(step, plan._replace(progress=None), race, states, data, tolerance)
     return _run_eagerly(step, plan, race, states, jax.device_put(data), tolerance)

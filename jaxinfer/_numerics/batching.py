@@ -1,13 +1,15 @@
 """Batches of independent problems. Every leaf has a leading batch axis, of length one if the problems share it."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer._numerics.loops import Outputs
+
+Result = TypeVar("Result")
 
 
 def batch_size(tree: Any) -> int:
@@ -74,3 +76,13 @@ def everywhere(flags: Array) -> Array:
 
 
 everywhere.def_vmap(lambda _, __, flags: (everywhere(flags), False))
+
+
+def branch(
+    gaps: bool | None, missing: Array, complete: Callable[[], Result], incomplete: Callable[[], Result]
+) -> Result:
+    """`incomplete()` if anything is `missing`, and else `complete()`. If `gaps` is known, only one is compiled."""
+    if gaps is None:
+        # Without the checkpoint, a gradient would fill with zeros all that the branch not taken would have saved.
+        return lax.cond(everywhere(~missing), complete, jax.checkpoint(incomplete))
+    return incomplete() if gaps else complete()

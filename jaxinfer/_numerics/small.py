@@ -8,12 +8,15 @@ no library is ever called on a tiny matrix.
 import functools
 import math
 from collections.abc import Callable, Sequence
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
+
+Term = TypeVar("Term")
 
 # A product whose sides are at most this long, or twice it on one side, compiles to plain loops.
 SMALL = 24
@@ -60,15 +63,15 @@ def larger(a: Array, b: Array) -> Array:
 
 
 def reduce_terms(
-    combine: Callable[[Array, Array], Array], term: Callable[..., Array], *operands: Array, size: int = 8
-) -> Array:
+    combine: Callable[[Term, Term], Term], term: Callable[..., Term], *operands: Array, size: int = 8
+) -> Term:
     """Combine `term(*rows)` over the rows of the operands.
 
     XLA vectorises a reduction across lanes only if it is short and its terms are simple, so they are written out,
     `size` at a time.
     """
 
-    def group(start: Array | int, count: int) -> Array:
+    def group(start: Array | int, count: int) -> Term:
         rows = [lax.dynamic_slice_in_dim(x, start, count, allow_negative_indices=False) for x in operands]
         return functools.reduce(combine, [term(*(x[i] for x in rows)) for i in range(count)])
 
@@ -92,6 +95,15 @@ def matmul(a: Array, b: Array) -> Array:
     if middle > SMALL or longest > 2 * SMALL:
         return jnp.einsum("ik...,kj...->ij...", a, b, precision="highest")
     return row_sums(a[:, :, None] * b[None])
+
+
+def dot(a: Array, b: Array) -> Array:
+    """`a @ b` where one side may be a single row or column.
+
+    The CPU has only full precision, but if JAX 0.12 is asked for that, it multiplies by a vector five times as slowly.
+    """
+    cpu, others = (functools.partial(jnp.matmul, precision=precision) for precision in ("default", "highest"))
+    return lax.platform_dependent(a, b, cpu=cpu, default=others)
 
 
 def inner_products(a: Array, b: Array) -> Array:

@@ -12,6 +12,7 @@ from jaxinfer._fitting import Update
 from jaxinfer._numerics import least_squares
 from jaxinfer._numerics.loops import select
 from jaxinfer._numerics.small import sum_outer
+from jaxinfer._numerics.squares import DATA_ROUNDINGS
 from jaxinfer.ar import _gaps, _recursion
 from jaxinfer.ar._params import Data, Params, is_joint
 from jaxinfer.lgssm import _em, _jobs
@@ -25,7 +26,7 @@ def floor_noise(cov: Array, data: Data) -> Array:
     y, info = lax.stop_gradient(data.y), jnp.finfo(cov.dtype)
     size = jnp.nansum(jnp.abs(y), (0, 1)) / data.ends.sum().astype(y.dtype)
     # A feature that is always zero has no units.
-    floors = (least_squares.DATA_ROUNDINGS * info.eps * jnp.where(size > 0, size, 1)) ** 2
+    floors = (DATA_ROUNDINGS * info.eps * jnp.where(size > 0, size, 1)) ** 2
     cov += jnp.diag(lax.stop_gradient(jnp.maximum(jnp.maximum(floors, 1024 * info.tiny) - jnp.diag(cov), 0)))
     return cov if len(cov) == 1 else _em.lift(cov, jnp.diag(cov), 8 + len(cov))
 
@@ -58,13 +59,13 @@ class Step:
         center = jnp.tile(problem.center, width // size)
 
         lags = width if "coefficients" in self.free and params.order else 0
-        change = least_squares.solve(
+        rows = least_squares.centered(
             (windows + center[:, None]).reshape(-1, width)[:, :lags],
             noise.reshape(-1, size),
             counts.ravel(),
             intercept="offset" in self.free,
-            penalty=cov[width - lags :, width - lags :],
         )
+        change = least_squares.solve(rows, penalty=cov[width - lags :, width - lags :], scaled=True)
         new = params
         if lags:
             new = new.replace(coefficients=params.coefficients + _recursion.from_window_matrix(change.coefficients.T))

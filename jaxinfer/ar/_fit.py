@@ -3,19 +3,18 @@
 from collections.abc import Iterable
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
 from jaxinfer import _inputs
-from jaxinfer._fitting import Fit, Schedule, iterate, schedule
+from jaxinfer._fitting import Fit, Schedule, closed_form, closed_unless, iterate, schedule, without_history
 from jaxinfer._numerics import least_squares
+from jaxinfer._numerics.batching import branch
 from jaxinfer._numerics.compile import compiled
-from jaxinfer._numerics.loops import select
 from jaxinfer._numerics.small import sum_outer
 from jaxinfer.ar import _em, _recursion
-from jaxinfer.ar._params import Data, Params, accept, accept_data, branch, check_density
+from jaxinfer.ar._params import Data, Params, accept, accept_data, check_density
 from jaxinfer.constraints import declared, frozen_fields
 
 
@@ -55,9 +54,7 @@ def fit(
         [[[0.5]]]
     """
     order, plan = _inputs.as_count("order", order, 0), schedule("ar.fit", max_iters, tol, progress)
-    for name, flag in (("intercept", intercept), ("allow_missing", allow_missing)):
-        if not isinstance(flag, bool | np.bool_):
-            raise ValueError(f"{name} must be True or False, and is static, but got {flag!r}")
+    intercept, allow_missing = _inputs.as_flag("intercept", intercept), _inputs.as_flag("allow_missing", allow_missing)
     y = _inputs.as_floats({"y": _inputs.as_array("y", y) if y is None else y}, ("y",))["y"]
     data, gaps = accept_data(y, lengths)
     if gaps is not False and not allow_missing:
@@ -67,9 +64,9 @@ def fit(
     step = _em.Step(frozenset({"coefficients", "noise_cov", *(["offset"] if intercept else [])}))
     if gaps is None:
         return _fit_either_way(data, order, step, plan)
-    result = _least_squares(data, order, bool(intercept), gaps)
+    result = _least_squares(data, order, intercept, gaps)
     if gaps:
-        result = _without_history(iterate(step, [result.params], data, _count_observations(data), plan))
+        result = without_history(iterate(step, [result.params], data, _count_observations(data), plan))
     if _inputs.gave_nan(result.loss, data):
         raise ValueError(f"y is too large: its squares overflow {y.dtype}. Give it in larger units")
     return result
@@ -121,30 +118,14 @@ def _least_squares(data: Data, order: int, intercept: bool, gaps: bool | None) -
     # The sequences are read as one, in which a step whose window starts in another sequence has no weight.
     joined, scored = y.reshape(-1, size), data.active & (jnp.arange(length)[:, None] >= order)
     weights = None if batch == 1 and data.lengths is None else scored.ravel()[order:].astype(y.dtype)
-    solution = least_squares.solve(joined, joined[order:], weights, window=order, intercept=intercept)
+    rows = least_squares.centered(joined, joined[order:], weights, window=order, intercept=intercept)
+    solution = least_squares.solve(rows, scaled=True)
     unknown: Any = None
     params = Params(_recursion.from_window_matrix(solution.coefficients.T), solution.intercept, unknown)
     errors, counts = _recursion.residuals(params, y, data.ends), jnp.maximum(data.ends - order, 0)
     cov = _em.floor_noise(sum_outer(errors, errors) / counts.sum().astype(y.dtype), data)
     loss = -_recursion.noise_log_density(cov, errors, counts).sum()
-    return Fit(params.replace(noise_cov=cov), loss, loss[None], jnp.int32(1), jnp.isfinite(loss))
-
-
-def _without_history(result: Fit[Params]) -> Fit[Params]:
-    """Give EM's result the shape of the closed form's, since a trace must have one shape for both."""
-    return result._replace(loss_history=result.loss[None])
-
-
-@jax.custom_jvp
-def _zero_without_derivative(y: Array, where: Array) -> Array:
-    return jnp.zeros((), y.dtype)
-
-
-@_zero_without_derivative.defjvp
-def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _zero_without_derivative(*primals), tangents[0].sum() * jnp.where(primals[1], jnp.nan, 0).astype(
-        primals[0].dtype
-    )
+    return closed_form(params.replace(noise_cov=cov), loss)
 
 
 @compiled("order", "step", "plan")
@@ -152,15 +133,10 @@ def _fit_either_way(data: Data, order: int, step: _em.Step, plan: Schedule) -> F
     """`fit` when only the compiled program can tell whether there are gaps."""
     closed, missing = _least_squares(data, order, "offset" in step.free, None), jnp.isnan(data.y).any()
 
-    def incomplete() -> Fit[Params]:
-        # The driver would refuse a derivative while tracing, even for data that turn out complete.
-        start, fixed = (closed.params, data) if plan.tol == 0 else lax.stop_gradient((closed.params, data))
-        result = _without_history(iterate(step, [start], fixed, _count_observations(data), plan))
-        zero = _zero_without_derivative(data.y, missing & (plan.tol != 0))
-        result = jax.tree.map(lambda x: x + zero if x.dtype == zero.dtype else x, result)
-        return select(missing, result, closed)
+    def run(arguments: tuple[Params, Data]) -> Fit[Params]:
+        return iterate(step, [arguments[0]], arguments[1], _count_observations(data), plan)
 
-    return branch(None, missing, lambda: closed, incomplete)
+    return closed_unless(missing, closed, run, (closed.params, data), plan)
 
 
 def fit_em(

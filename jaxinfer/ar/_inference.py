@@ -8,10 +8,11 @@ from jax import Array
 
 from jaxinfer import _inputs
 from jaxinfer._numerics import factor
+from jaxinfer._numerics.batching import branch
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import from_lanes, to_lanes
 from jaxinfer.ar import _gaps, _recursion
-from jaxinfer.ar._params import Data, Params, accept, branch, check_density, is_joint
+from jaxinfer.ar._params import Data, Params, accept, check_density, is_joint
 from jaxinfer.distributions import Gaussian
 from jaxinfer.lgssm import _jobs
 

@@ -1,18 +1,14 @@
 """The parameters of the model, and the checks of parameters and data at the public boundary."""
 
-from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array, lax
+from jax import Array
 
 from jaxinfer import _inputs
-from jaxinfer._numerics.batching import everywhere
 from jaxinfer.constraints import Replaceable, declared, field, parameters, positive_semidefinite
-
-Result = TypeVar("Result")
 
 
 @parameters
@@ -126,16 +122,6 @@ def accept(params: Params, y: Any, lengths: Any) -> tuple[Params, Data, bool | N
     """Convert and check the arguments of a public function."""
     params, y = accept_params(params, _inputs.as_array("y", y) if y is None else y)
     return params, *accept_data(y, lengths, len(params.offset))
-
-
-def branch(
-    gaps: bool | None, missing: Array, complete: Callable[[], Result], incomplete: Callable[[], Result]
-) -> Result:
-    """`incomplete()` if anything is `missing`, and else `complete()`. If `gaps` is known, only one is compiled."""
-    if gaps is None:
-        # Without the checkpoint, a gradient would fill with zeros all that the branch not taken would have saved.
-        return lax.cond(everywhere(~missing), complete, jax.checkpoint(incomplete))
-    return incomplete() if gaps else complete()
 
 
 def check_density(result: Array, arguments: Any) -> None:

@@ -32,7 +32,7 @@ class Refit(NamedTuple):
     collapsed: Array  # how many variances rest on a floor
 
 
-def _spread(g: Gaussian | DiagonalGaussian) -> Array:
+def spread_of(g: Gaussian | DiagonalGaussian) -> Array:
     return g.cov if isinstance(g, Gaussian) else g.variance
 
 
@@ -52,7 +52,8 @@ def log_probabilities(components: Components, data: Any) -> Array:
 
         constants = jnp.where(data.observed, _discrete.count_constants(data.values), 0).sum(0)
         return constants + small.reduce_terms(jnp.add, term, data.values, data.observed, components.rate.T[..., None])
-    return _gaussian_rows.table(components.mean, _spread(components), data)
+    mean, spread = components.mean, spread_of(components)
+    return _gaussian_rows.table(mean, spread, data, _gaussian_rows.whitener(mean, spread))
 
 
 def refit_probs(probs: Array, counts: Array, pseudocount: Array | float) -> Refit:
@@ -89,17 +90,15 @@ def refit(
         return Refit(Poisson(rate), lax.stop_gradient(gain), jnp.int32(0))
     mean, spread, collapsed = _gaussian_fit.fit(
         components.mean,
-        _spread(components),
+        spread_of(components),
         data,
         weights,
         free_mean="mean" not in frozen,
         free_spread=frozen <= {"mean"},
     )
-    old, new = lax.stop_gradient((components, type(components)(mean, spread)))
-    # The divergence of two Gaussians is at least that of any one feature.
-    steps = ((new.mean - old.mean) ** 2 / 2 + (new.stddev - old.stddev) ** 2 / 2) / old.variance
-    gain = jnp.where(data.used, weights, 0).sum(1) @ jnp.where(old.variance > 0, steps, 0).max(1)
-    return Refit(type(components)(mean, spread), lax.stop_gradient(gain), collapsed)
+    fitted = type(components)(mean, spread)
+    gain = _gaussian_fit.gain(components, fitted, jnp.where(data.used, weights, 0).sum(1))
+    return Refit(fitted, gain, collapsed.sum(dtype=jnp.int32))
 
 
 def draw(key: Array, components: Any, chosen: Array) -> Array:

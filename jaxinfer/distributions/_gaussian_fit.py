@@ -1,9 +1,12 @@
 """The weighted fit of `K` Gaussians to `N` rows with gaps, in the shapes of `_gaussian_rows`."""
 
+from typing import NamedTuple
+
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer._numerics import factor, small
+from jaxinfer.distributions._gaussian import Normal
 from jaxinfer.distributions._gaussian_rows import (
     Moments,
     diagonal_moments,
@@ -11,6 +14,7 @@ from jaxinfer.distributions._gaussian_rows import (
     eliminate_rows,
     is_diagonal,
     moments_of_errors,
+    unless_definite,
     whole_moments,
 )
 from jaxinfer.distributions._rows import Rows, sum_in_blocks
@@ -44,46 +48,110 @@ def _full_moments(center: Array, mean: Array, cov: Array, rows: Rows, weights: A
     )
 
 
-def _floors(mean: Array, variances: Array, rows: Rows) -> tuple[Array, Array]:
-    """The `(K, D)` least variances that floats resolve at these means, and which features vary at all."""
-    info, reach = jnp.finfo(mean.dtype), jnp.abs(rows.values - rows.reference).max(1)
+def moments(center: Array, mean: Array, spread: Array, rows: Rows, weights: Array) -> Moments:
+    """About `(K, D)` centres, of the kind that the spread needs. The weights are zero for rows that are not used."""
+    if is_diagonal(mean, spread):
+        return diagonal_moments(center, rows, weights)
+    return _full_moments(center, mean, spread, rows, weights)
+
+
+class Extent(NamedTuple):
+    """Of each feature, `(D,)`."""
+
+    reference: Array  # a value within its range
+    reach: Array  # the largest distance from that
+
+
+def _resolution(size: int, dtype: jnp.dtype) -> float:
+    """The least share of a variance that a covariance of so many features can leave unexplained."""
+    return (16 + 2 * size) * float(jnp.finfo(dtype).eps)
+
+
+def _floors(mean: Array, variances: Array, extent: Extent) -> Array:
+    """The `(K, D)` least variances that floats resolve at these means."""
+    info = jnp.finfo(mean.dtype)
     # At zero the spacing of floats sets no limit, so the floor is far below the range of the feature; or below one, if
     # that is always zero.
-    scale = jnp.where(reach > 0, reach, jnp.where(rows.reference[:, 0] == 0, 1, 0))
+    scale = jnp.where(extent.reach > 0, extent.reach, jnp.where(extent.reference == 0, 1, 0))
     least = jnp.maximum(jnp.maximum(info.eps * jnp.abs(mean), info.eps**1.5 * scale) ** 2, info.tiny / info.eps)
-    return lax.stop_gradient((jnp.maximum(least, (16 + 2 * mean.shape[1]) * info.eps * variances), reach > 0))
+    return lax.stop_gradient(jnp.maximum(least, _resolution(mean.shape[1], mean.dtype) * variances))
+
+
+def _lifts(cov: Array, floors: Array) -> tuple[Array, Array]:
+    """What to add to the `(D, K)` variances so that none, given the earlier features, is under its floor; and where."""
+
+    def lift() -> tuple[Array, Array]:
+        _, rest, raised = eliminate(cov, cov[:, :0], jnp.ones((len(cov), 1), bool), floors)
+        return jnp.where(raised == floors, raised - small.diagonal(rest), 0), raised == floors
+
+    return unless_definite(cov, floors, lambda: (jnp.zeros_like(floors), jnp.zeros(floors.shape, bool)), lift)
+
+
+def _nearly_singular(cov: Array) -> Array:
+    """For `(K, D, D)` matrices. Rounding can lift the last pivot of a singular one far above its floor."""
+    size, cov = cov.shape[1], lax.stop_gradient(cov)
+    shrunk = cov * (1 - _resolution(size, cov.dtype) * jnp.eye(size, dtype=cov.dtype))
+    return jnp.isnan(lax.linalg.cholesky(shrunk, symmetrize_input=False)[:, -1, -1])
+
+
+def from_moments(
+    center: Array,
+    mean: Array,
+    spread: Array,
+    sums: Moments,
+    extent: Extent,
+    *,
+    free_mean: bool = True,
+    free_spread: bool = True,
+    pooled: bool = False,
+) -> tuple[Array, Array, Array]:
+    """The most likely means and spreads, and `(K, D)` flags for the variances that rest on a floor that the data lack.
+
+    A Gaussian without weight stays as it is. `pooled` covariances are the same for all Gaussians, and pooled variances
+    for all features.
+    """
+    counts, first, second = sums
+    alive, varies = has_weight(counts), extent.reach > 0
+    shift = first * factor.reciprocal(counts, alive) if free_mean else jnp.zeros_like(first)
+    mean = jnp.where(alive, center + shift, mean)
+    if not free_spread:
+        return mean, spread, jnp.zeros(mean.shape, bool)
+    if second.ndim == 2:
+        scatter, counts = second - first * shift, jnp.broadcast_to(counts, second.shape)
+        scatter, counts = (x.sum(1, keepdims=True) if pooled else x for x in (scatter, counts))
+        changed = has_weight(counts)
+        variances = scatter * factor.reciprocal(counts, changed)
+        floors = _floors(mean, variances, extent)
+        floors = jnp.where(varies | ~varies.any(), floors, 0).max(1, keepdims=True) if pooled else floors
+        best, low = jnp.broadcast_to(jnp.maximum(variances, floors), mean.shape), variances < floors
+    else:
+        scatter = second - first[..., None] * shift[:, None]
+        scatter, counts = (x.sum(0, keepdims=True) if pooled else x for x in (scatter, counts))
+        changed = has_weight(counts)[..., None]
+        cov = factor.tidy(small.to_lanes(scatter * factor.reciprocal(counts[..., None], changed)))
+        floors = _floors(mean, small.diagonal(cov).T, extent)
+        floors = jnp.where(alive, floors, 0).max(0, keepdims=True) if pooled else floors
+        lift, low = _lifts(lax.stop_gradient(cov), floors.T)
+        best, low = small.from_lanes(cov + small.identity(len(cov), cov) * lift), low.T
+        if len(cov) > 2:
+            low = low.at[:, 0].set(low[:, 0] | (_nearly_singular(best) & ~low.any(1)))
+    best = jnp.where(changed, best, spread.reshape(second.shape)).reshape(spread.shape)
+    return mean, best, low & varies & alive
 
 
 def fit(
-    mean: Array, spread: Array, rows: Rows, weights: Array, *, free_mean: bool = True, free_spread: bool = True
+    mean: Array, spread: Array, rows: Rows, weights: Array, *, free_mean: bool = True, **options: bool
 ) -> tuple[Array, Array, Array]:
-    """The means and spreads of highest weighted likelihood, and how many variances rest on a floor that the data lack.
+    """`from_moments`, for rows with `(K, N)` weights. With covariances and gaps it is one step of EM."""
+    weights = jnp.where(rows.used, weights, 0)
+    center = weighted_means(rows, weights, mean)[0] if free_mean else mean
+    extent = Extent(rows.reference[:, 0], jnp.abs(rows.values - rows.reference).max(1))
+    sums = moments(center, mean, spread, rows, weights)
+    return from_moments(center, mean, spread, sums, extent, free_mean=free_mean, **options)
 
-    With covariances and gaps this is one step of EM from the given Gaussians. One without weight stays as it is.
-    """
-    weights, diagonal = jnp.where(rows.used, weights, 0), is_diagonal(mean, spread)
-    center, counts = weighted_means(rows, weights, mean)
-    center = center if free_mean else mean
-    if diagonal:
-        _, first, second = diagonal_moments(center, rows, weights)
-    else:
-        counts, first, second = _full_moments(center, mean, spread, rows, weights)
-    alive = has_weight(counts)
-    share = factor.reciprocal(counts, alive)
-    shift = first * share if free_mean else jnp.zeros_like(first)
-    mean = jnp.where(alive, center + shift, mean)
-    if not free_spread:
-        return mean, spread, jnp.int32(0)
-    if diagonal:
-        variances = second * share - shift**2
-        floors, varies = _floors(mean, variances, rows)
-        best, low = jnp.maximum(variances, floors), variances < floors
-    else:
-        cov = factor.tidy(small.to_lanes(second * share[..., None] - shift[..., None] * shift[:, None]))
-        floors, varies = _floors(mean, small.diagonal(cov).T, rows)
-        _, rest, raised = eliminate(lax.stop_gradient(cov), cov[:, :0], jnp.ones((len(cov), 1), bool), floors.T)
-        low = (raised == floors.T).T
-        lift = lax.stop_gradient(jnp.where(low.T, raised - small.diagonal(rest), 0))
-        best, alive = small.from_lanes(cov + small.identity(len(cov), cov) * lift), alive[..., None]
-    collapsed = (low & varies & has_weight(counts)).sum(dtype=jnp.int32)
-    return mean, jnp.where(alive, best, spread.reshape(best.shape)).reshape(spread.shape), collapsed
+
+def gain(old: Normal, new: Normal, counts: Array) -> Array:
+    """A lower bound on what a fit to `(K,)` total weights gained: two Gaussians diverge as much as any one feature."""
+    old, new, counts = lax.stop_gradient((old, new, counts))
+    steps = ((new.mean - old.mean) ** 2 / 2 + (new.stddev - old.stddev) ** 2 / 2) / old.variance
+    return (counts * jnp.where(old.variance > 0, steps, 0).max(1)).sum()

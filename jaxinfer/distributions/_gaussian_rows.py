@@ -5,20 +5,24 @@ taken first, so data far from zero cost no digits. A feature that earlier ones d
 """
 
 import functools
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.custom_derivatives import SymbolicZero
+from jax.scipy.linalg import solve_triangular
 
-from jaxinfer._numerics import factor, small
+from jaxinfer._numerics import batching, factor, small
 from jaxinfer._numerics.compile import protected
 from jaxinfer.distributions._gaussian import ROUNDINGS, error_log_densities
 from jaxinfer.distributions._rows import Rows, sum_in_blocks, sum_terms, table_in_blocks
 
 # Up to this many features, products with a covariance's factor are written out, and fuse into one pass over the rows.
 FEW_FEATURES = 6
+# Up to this many features, `eliminate` is as fast as a library call.
+ELIMINATED = 8
 
 
 class Eliminated(NamedTuple):
@@ -29,10 +33,15 @@ class Eliminated(NamedTuple):
     variances: Array  # (D, *lanes): of the errors of observed features
 
 
+def _cutoff(cov: Array) -> float:
+    """The share of a variance that is only rounding."""
+    return (2 + len(cov) / 2) * float(jnp.finfo(cov.dtype).eps)
+
+
 def eliminate(cov: Array, errors: Array, observed: Array, floors: Array | None = None) -> Eliminated:
     """In the layout of `small`. Variances are raised to any `floors`; else they are zero or NaN if not positive."""
     index, marginal = small.index_like(len(cov), cov), lax.stop_gradient(small.diagonal(cov))
-    cutoff = (2 + len(cov) / 2) * jnp.finfo(cov.dtype).eps
+    cutoff = _cutoff(cov)
 
     def step(state: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
         errors, cov = state
@@ -104,9 +113,30 @@ class Whitener(NamedTuple):
     slack: Array  # (D, K, 1): how far from zero rounding can take an error that has no variance
 
 
-def _whitener(mean: Array, cov: Array) -> Whitener:
-    cov = _as_lanes(cov)
-    matrix, _, variances = eliminate(cov, small.identity(len(cov), cov), jnp.ones((len(cov), 1), bool))
+def unless_definite(cov: Array, floors: Array, definite: Callable[[], Any], otherwise: Callable[[], Any]) -> Any:
+    """The first function, if elimination would be slow and a library finds all its pivots well above the floors."""
+    if len(cov) <= ELIMINATED:
+        return otherwise()
+    lower = lax.linalg.cholesky(small.from_lanes(lax.stop_gradient(cov)), symmetrize_input=False)
+    return lax.cond(batching.everywhere(2 * floors < jnp.diagonal(lower, 0, 1, 2).T ** 2), definite, otherwise)
+
+
+def whitener(mean: Array, spread: Array) -> Whitener | None:
+    """`None` for variances."""
+    if is_diagonal(mean, spread):
+        return None
+    cov = _as_lanes(spread)
+    eye = small.identity(len(cov), cov)
+
+    def by_library() -> tuple[Array, Array]:
+        lower = lax.linalg.cholesky(small.from_lanes(cov), symmetrize_input=False)
+        roots, eyes = jnp.diagonal(lower, 0, 1, 2), jnp.broadcast_to(eye[..., 0], lower.shape)
+        return small.to_lanes(solve_triangular(lower / roots[:, None], eyes, lower=True)), roots.T**2
+
+    floors = _cutoff(cov) * small.diagonal(cov)
+    matrix, variances = unless_definite(
+        cov, floors, by_library, lambda: eliminate(cov, eye, jnp.ones((len(cov), 1), bool))[::2]
+    )
     sizes = jnp.abs(mean.T) + 4 * jnp.sqrt(small.diagonal(cov))
     slack = ROUNDINGS * jnp.finfo(cov.dtype).eps * small.row_sums(lax.stop_gradient(jnp.abs(matrix) * sizes))
     return Whitener(matrix, variances[..., None], slack[..., None])
@@ -122,7 +152,8 @@ def _quadratic(mean: Array, spread: Array, rows: Rows, white: Whitener | None) -
             slack = ROUNDINGS * jnp.finfo(x.dtype).eps * jnp.abs(center)
             return jnp.where(observed, error_log_densities(x - center, variance, slack), 0)
 
-        return small.reduce_terms(jnp.add, term, values, rows.observed, mean.T[..., None], spread.T[..., None])
+        observed = jnp.broadcast_to(rows.observed, values.shape)
+        return small.reduce_terms(jnp.add, term, values, observed, mean.T[..., None], spread.T[..., None])
 
     def of_block(values: Array) -> Array:
         errors = small.from_lanes(white.matrix) @ (values - mean[..., None])
@@ -162,11 +193,10 @@ def is_diagonal(mean: Array, spread: Array) -> bool:
     return spread.size == mean.size
 
 
-def table(mean: Array, spread: Array, rows: Rows) -> Array:
+def table(mean: Array, spread: Array, rows: Rows, white: Whitener | None) -> Array:
     """The log density of each row under each Gaussian, `(K, N)`; zero for a row that is not observed."""
-    if is_diagonal(mean, spread):
+    if white is None:
         return protected(_quadratic)(mean, spread.reshape(mean.shape), rows, None)
-    white = _whitener(mean, spread)
 
     def with_gaps(values: Array, observed: Array) -> Array:
         errors, _, variances = eliminate_rows(mean, spread, values, observed)

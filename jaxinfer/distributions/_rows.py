@@ -21,7 +21,7 @@ class Rows(NamedTuple):
     """`N` rows of `D` features. Rows come last, so that work on them is SIMD work."""
 
     values: Array  # (D, N); an entry that is not observed holds the `reference`, and an infinite one NaN
-    observed: Array  # (D, N)
+    observed: Array  # (D, N); for Gaussians it may be (1, N), if no row is observed in part
     reference: Array  # (D, 1): an observed value of each feature
 
     @classmethod
@@ -40,7 +40,7 @@ class Rows(NamedTuple):
 
     def branch(self, whole: Callable[[], Any], with_gaps: Callable[[], Any]) -> Any:
         """Call the first function if each row is observed in full or not at all, and otherwise the second."""
-        if len(self.values) == 1:
+        if len(self.observed) == 1:
             return whole()
         # Under differentiation, the branch that is not taken would otherwise fill its stored values with zeros.
         branches = (jax.checkpoint(f, prevent_cse=False) for f in (whole, with_gaps))

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer import _inputs
-from jaxinfer._fitting import Fit, Race, Update, iterate, schedule
+from jaxinfer._fitting import Fit, Race, Update, iterate, schedule, seeding
 from jaxinfer._inputs import Method
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import stored
@@ -212,6 +212,6 @@ def _in_order(params: Params) -> Params:
     if isinstance(emission, Categorical):
         order = jnp.argsort(emission.probs @ jnp.arange(emission.probs.shape[1], dtype=emission.probs.dtype))
     else:
-        order = jnp.lexsort(emission.mean.T[:4][::-1])
+        order = seeding.order(emission.mean)
     params = jax.tree.map(lambda x: x[order], params)
     return params.replace(transition_matrix=params.transition_matrix[:, order])

@@ -11,7 +11,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer._fitting import seeding
-from jaxinfer._numerics import factor
+from jaxinfer._numerics import factor, nearest
 from jaxinfer._numerics.compile import compiled
 from jaxinfer.distributions import Categorical, Poisson, _components
 from jaxinfer.distributions._rows import Rows
@@ -58,7 +58,7 @@ def _labels(key: Array, index: Array, blank: Params, batch: Batch) -> Array:
     seeds = seeding.seed(keys[2], both, used.astype(dtype), states)
     # A stretch of time begins at each of several random steps, and the states take them in turn.
     begins = jax.random.uniform(keys[2], used.shape, dtype) * used.sum() < used * states * 4 ** uniform[1]
-    return jnp.where(index % 6 == 5, jnp.cumsum(begins) % states, seeding.nearest(both, both[:, seeds]))
+    return jnp.where(index % 6 == 5, jnp.cumsum(begins) % states, nearest.closest(both, both[:, seeds]))
 
 
 @compiled("count")

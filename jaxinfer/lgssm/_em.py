@@ -147,7 +147,7 @@ def maximize_initial(
         gain += count * (shift * factor.reciprocal(variances, variances > 0)) @ shift / 2
     if "initial_cov" in free:
         errors = counts * (means - mean)
-        best = jnp.where(counts.any(), (covs.sum(0) + errors.T @ errors) / count, params.initial_cov)
+        best = jnp.where(counts.any(), (covs.sum(0) + sum_outer(errors, errors)) / count, params.initial_cov)
         best = lift(best, jnp.diag(best) + jnp.finfo(best.dtype).eps * jnp.diag(params.initial_cov), 1)
         fields["initial_cov"] = best
         gain += count * cov_gain(variances, inverse @ best @ inverse.T)

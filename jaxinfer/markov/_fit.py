@@ -9,7 +9,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer import _inputs
-from jaxinfer._fitting import Fit
+from jaxinfer._fitting import Fit, closed_form
 from jaxinfer._numerics.compile import compiled
 from jaxinfer.distributions._discrete import as_pseudocount
 from jaxinfer.markov._counting import Counts, count
@@ -106,10 +106,6 @@ def _surprise(counts: Array, probs: Array) -> Array:
     return -(counts.astype(probs.dtype) * jnp.log(jnp.where(counts > 0, probs, 1))).sum()
 
 
-def _closed_form(params: Params, loss: Array) -> Fit[Params]:
-    return Fit(params, loss, loss[None], jnp.int32(1), ~jnp.isnan(loss))
-
-
 @compiled("size", "order", "pooled")
 def _fit_dense(data: Data, pseudocount: Array, size: int, order: int, pooled: bool) -> Fit[Params]:
     y, used, sound = data.unpack(size)
@@ -128,7 +124,7 @@ def _fit_dense(data: Data, pseudocount: Array, size: int, order: int, pooled: bo
     params = Params(
         rows[0], rows[edges[-2] :].reshape((size,) * (order + 1)), rows[1 : edges[-2]] if order > 1 else None
     )
-    return _closed_form(params, _surprise(scored, rows) + _penalty(counts, totals, pseudocount, size))
+    return closed_form(params, _surprise(scored, rows) + _penalty(counts, totals, pseudocount, size))
 
 
 def _fit_sparse(data: Data, pseudocount: Array, size: int, order: int, pooled: bool) -> Fit[Params]:
@@ -159,4 +155,4 @@ def _estimate_sparse(counts: Counts, heads: Data, pseudocount: Array, order: int
     loss += _penalty(counts.initial, total, pseudocount, size) + _penalty(
         counts.counts, counts.totals, pseudocount, size
     )
-    return _closed_form(params.replace(transition_matrix=table.replace(starts=None, stops=None, symbols=None)), loss)
+    return closed_form(params.replace(transition_matrix=table.replace(starts=None, stops=None, symbols=None)), loss)

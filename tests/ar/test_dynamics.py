@@ -13,8 +13,6 @@ from tests.ar import oracles
 from tests.ar.oracles import ordinary
 from tests.support import KEY, assert_close, cast
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def scalar(roots):
     """The model of order 4 whose companion matrix has these eigenvalues, and zeros."""

@@ -14,8 +14,6 @@ from tests.ar import oracles
 from tests.ar.oracles import ordinary, with_gaps
 from tests.support import KEY, assert_close, cast, item
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 # The shape of the macroeconomic data, so that one compiled fit serves most tests.
 LENGTH, ORDER = 203, 4
 NOISE = np.random.default_rng(0).normal(size=(LENGTH, 3))

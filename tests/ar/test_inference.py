@@ -12,8 +12,6 @@ from tests.ar import oracles
 from tests.ar.oracles import ordinary, with_gaps
 from tests.support import assert_close, cast
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 seeds = st.integers(0, 2**16)
 
 

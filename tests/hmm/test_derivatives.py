@@ -11,8 +11,6 @@ from tests.hmm import oracles
 from tests.hmm.models import FAMILIES, ordinary, precomputed, varying, with_gaps
 from tests.support import assert_close, cast
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 @pytest.mark.parametrize("method", ["auto", "parallel"])
 def test_the_gradient_is_exact_at_zeros_and_over_huge_ranges(method):

@@ -9,8 +9,6 @@ from jaxinfer import hmm
 from tests.hmm.models import Laplace, ordinary, precomputed, varying
 from tests.support import KEY
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 PARAMS, Y = ordinary(0)
 COINS, SYMBOLS = ordinary(0, "categorical")
 RATES, COUNTS = ordinary(0, "poisson")

@@ -12,8 +12,6 @@ from tests.hmm import oracles
 from tests.hmm.models import FAMILIES, ordinary, precomputed, varying, with_gaps
 from tests.support import KEY, assert_close, cast, item
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def fitted_by_peer(family, params, y, lengths, steps):
     params, options = cast(params, float), {"init_params": "", "n_iter": steps, "tol": -np.inf}

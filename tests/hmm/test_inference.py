@@ -14,6 +14,8 @@ from tests.hmm import oracles
 from tests.hmm.models import FAMILIES, ordinary, precomputed, varying, with_gaps
 from tests.support import assert_close, cast, item, stack
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 seeds = st.integers(0, 2**32 - 1)
 METHODS = ("auto", "sequential", "parallel")
 

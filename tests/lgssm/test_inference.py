@@ -17,6 +17,8 @@ from tests.lgssm import models, oracles
 from tests.lgssm.oracles import in_float64
 from tests.support import assert_close, cast, item, stack
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 METHODS = ("sequential", "parallel")
 CASES = sorted((Path(__file__).parent / "cases").glob("*.json"))
 seeds = st.integers(0, 2**32 - 1)

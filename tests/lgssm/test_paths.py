@@ -10,6 +10,8 @@ from tests.lgssm import models, oracles
 from tests.lgssm.oracles import in_float64
 from tests.support import KEY, assert_close, cast, item, stack
 
+pytestmark = pytest.mark.usefixtures("optimised")
+
 DRAWS = 20_000
 
 

@@ -1,0 +1,130 @@
+"""Passes over the rows of a regression, in blocks that fit the cache, so that no copy of the data is ever made."""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from jaxinfer._numerics.blocks import Blocks
+from jaxinfer._numerics.small import dot, inner_products, stored
+
+# A block has at most this many rows, and this many numbers.
+BLOCK_ROWS, BLOCK_ENTRIES = 2**13, 2**20
+# Up to this many columns, a block is worth transposing in memory.
+NARROW = 16
+# The mean of this many rows is near enough that of more than a block.
+CENTER_ROWS = 512
+
+
+def scattered(total: int, count: int) -> np.ndarray:
+    """One index from each of `count` equal runs of rows, at places that follow no period of the data."""
+    places = np.arange(count) + np.arange(count) ** 2 * (np.sqrt(5) - 1) / 2 % 1
+    return np.minimum(places * (total / count), total - 1).astype(np.int32)
+
+
+def rough_mean(x: Array, weights: Array | None) -> Array:
+    """A point well within the spread of the rows, from which to measure them."""
+    if weights is not None:
+        return inner_products(weights[None] / weights.sum(), x.T)[0]
+    return (x if len(x) <= BLOCK_ROWS else x[scattered(len(x), CENTER_ROWS)]).mean(0)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class Rows:
+    """Regressors `x - x_center`, and targets `y - y_center`.
+
+    Attributes:
+        x: `(N, K)`. Values must be finite even in rows of no weight.
+        y: `(N, M)`.
+        weights: `(N,)`, non-negative with a positive sum; `None` for ones.
+        x_center: `(K,)`; zero without an intercept.
+        y_center: `(M,)`; likewise.
+        intercept: Whether the model has one.
+        window: The regressors of row `n` are `x[n : n + window]`, flattened. So `x` has at least `N + window - 1` rows,
+            and `K / window` columns.
+    """
+
+    x: Array
+    y: Array
+    weights: Array | None
+    x_center: Array
+    y_center: Array
+    intercept: bool = dataclasses.field(metadata={"static": True})
+    window: int = dataclasses.field(default=1, metadata={"static": True})
+
+    @property
+    def size(self) -> int:
+        """The number of regressors."""
+        return self.window * self.x.shape[1]
+
+    @property
+    def is_narrow(self) -> bool:
+        """Whether blocks are transposed in memory. Otherwise they are used so that their transposes cancel."""
+        return self.x.shape[1] <= NARROW
+
+    @property
+    def count(self) -> Array:
+        return jnp.asarray(len(self.y), self.x.dtype) if self.weights is None else self.weights.sum()
+
+    def replace(self, **fields: Any) -> "Rows":
+        return dataclasses.replace(self, **fields)
+
+    def sample(self, count: int) -> "Rows":
+        """`count` scattered rows, weighted to stand for all."""
+        index, share = scattered(len(self.y), count), len(self.y) / count
+        weights = jnp.full(count, share, self.x.dtype) if self.weights is None else self.weights[index] * share
+        return self.replace(x=self.x[index], y=self.y[index], weights=weights)
+
+    def join(self, parts: list[Array]) -> Array:
+        """Concatenate `(columns, rows)` parts of a block."""
+        if self.is_narrow:
+            return jnp.concatenate(parts)
+        return jnp.concatenate([part.T for part in parts], 1).T
+
+    def stored(self, part: Array) -> Array:
+        """A `(columns, rows)` part of a block, written out in the block's own order."""
+        return stored(part) if self.is_narrow else stored(part.T).T
+
+    def map(self, function: Callable[[Array, Array, Array], Any], *, scratch: int = 0, least: int = 32) -> Any:
+        """Stack `function(x, y, weights)` over blocks of `B` centred rows: `(K, B)`, `(M, B)` and `(B,)`.
+
+        `function` needs `scratch` numbers for each row, and blocks of `least` rows whatever their size.
+        """
+        width = 1 + self.size + self.y.shape[1] + scratch
+        blocks = Blocks.of_at_most(len(self.y), max(min(BLOCK_ROWS, BLOCK_ENTRIES // width), least))
+        count, size = blocks.count, blocks.size
+
+        def block(index: Array | int) -> Any:
+            x = (lax.dynamic_slice_in_dim(self.x, blocks.start(index), size + self.window - 1) - self.x_center).T
+            y = (blocks.take(index, self.y) - self.y_center).T
+            weights = blocks.weights(index, self.weights, y.dtype)
+            return function(self.join([x[:, i : i + size] for i in range(self.window)]), y, weights)
+
+        if count == 1:
+            return jax.tree.map(lambda x: x[None], block(0))
+        return lax.map(jax.checkpoint(block), jnp.arange(count))
+
+    def sum(self, function: Callable[[Array, Array, Array], Any], **options: int) -> Any:
+        """The sum of `map`, taken after the loop, because a running sum loses digits."""
+        return jax.tree.map(lambda x: x.sum(0), self.map(function, **options))
+
+    def predict(self, coefficients: Array, x: Array) -> Array:
+        """The `(M, B)` predictions for a block, of `(1 + K, M)` coefficients whose first row is the offset."""
+        if self.is_narrow:
+            return coefficients[:1].T + dot(coefficients[1:].T, x)
+        if coefficients.shape[1] == 1:
+            return (coefficients[0] + dot(x.T, coefficients[1:, 0]))[None]
+        return coefficients[:1].T + lax.dot_general(coefficients[1:], x.T, (((0,), (1,)), ((), ())))
+
+    def correlate(self, x: Array, errors: Array) -> Array:
+        """The transpose of `predict`."""
+        if self.is_narrow:
+            products = inner_products(x, errors)
+        else:
+            products = dot(errors[0], x.T)[:, None] if len(errors) == 1 else (errors @ x.T).T
+        return jnp.concatenate([errors.sum(1)[None], products])

@@ -17,8 +17,13 @@ from jaxinfer import (
     logistic_regression,
     markov,
     pca,
+    score_matching,
 )
 from jaxinfer._fitting import ConvergenceWarning, Fit
+from jaxinfer._fitting.criteria import aic, bic
+from jaxinfer._fitting.free import Constrain, unconstrain
+from jaxinfer._fitting.laplace import Laplace, laplace
+from jaxinfer._fitting.minimize import minimize
 from jaxinfer._inputs import pad
 from jaxinfer.constraints import field, parameters
 
@@ -44,4 +49,12 @@ __all__ = [
     "pad",
     "parameters",
     "pca",
+    "score_matching",
+    "aic",
+    "bic",
+    "Constrain",
+    "unconstrain",
+    "Laplace",
+    "laplace",
+    "minimize",
 ]

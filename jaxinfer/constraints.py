@@ -17,9 +17,13 @@ from typing import Any, Self, TypeVar, dataclass_transform
 import jax
 import numpy as np
 
+from jaxinfer import _charts
 from jaxinfer._numerics.factor import INDEFINITE
 
-__all__ = ["Constraint", "field", "nonnegative", "parameters", "positive", "positive_semidefinite", "real", "simplex"]
+__all__ = [
+    "Constraint", "field", "fixed", "interval", "nonnegative", "parameters", "positive", "positive_definite",
+    "positive_semidefinite", "real", "simplex",
+]
 
 Class = TypeVar("Class", bound=type)
 
@@ -34,10 +38,12 @@ class Constraint:
     Attributes:
         description: Completes the sentence "x must be ...".
         fault: Says what is wrong with a finite array, or returns `None`. Leading axes are a batch.
+        chart: The coordinates in which `minimize` and `unconstrain` move the values; `None` if they do not.
     """
 
     description: str
     fault: Callable[[np.ndarray], str | None] = dataclasses.field(repr=False)
+    chart: _charts.Chart | None = dataclasses.field(default=_charts.Chart(), repr=False)
 
     def check(self, name: str, value: Any) -> None:
         """Raise `ValueError` if `value` is concrete and invalid."""
@@ -51,6 +57,8 @@ class Constraint:
 
 
 def _covariance_fault(cov: np.ndarray) -> str | None:
+    if cov.ndim < 2 or cov.shape[-1] != cov.shape[-2]:
+        return f"it has shape {cov.shape}, which is not that of square matrices"
     variances = np.diagonal(cov, axis1=-2, axis2=-1).astype(float)
     if variances.min() < 0:
         return f"it has the variance {variances.min():.6g} on its diagonal"
@@ -66,7 +74,16 @@ def _covariance_fault(cov: np.ndarray) -> str | None:
     return f"its correlation matrix has the eigenvalue {lowest:.3g}" if lowest < -INDEFINITE / 4 else None
 
 
+def _definite_fault(cov: np.ndarray) -> str | None:
+    if fault := _covariance_fault(cov):
+        return fault
+    with jax.ensure_compile_time_eval():
+        return "it is singular" if _charts.is_singular(cov.astype(np.result_type(cov, np.float32))) else None
+
+
 def _simplex_fault(probs: np.ndarray) -> str | None:
+    if probs.ndim == 0:
+        return "it is a scalar; one probability is interval(0, 1)"
     if probs.min() < 0:
         return f"it holds {probs.min():.6g}"
     sums = probs.sum(-1, dtype=float)
@@ -80,10 +97,25 @@ def _simplex_fault(probs: np.ndarray) -> str | None:
 
 
 real = Constraint("real", lambda _: None)
-positive = Constraint("positive", lambda x: None if x.min() > 0 else f"it holds {x.min():.6g}")
-nonnegative = Constraint("non-negative", lambda x: None if x.min() >= 0 else f"it holds {x.min():.6g}")
-positive_semidefinite = Constraint("symmetric positive semi-definite", _covariance_fault)
-simplex = Constraint("probabilities that sum to one along the last axis", _simplex_fault)
+positive = Constraint("positive", lambda x: None if x.min() > 0 else f"it holds {x.min():.6g}", _charts.Log())
+nonnegative = Constraint("non-negative", lambda x: None if x.min() >= 0 else f"it holds {x.min():.6g}", _charts.Log())
+positive_definite = Constraint("symmetric positive definite", _definite_fault, _charts.LogCholesky())
+positive_semidefinite = Constraint("symmetric positive semi-definite", _covariance_fault, _charts.LogCholesky())
+simplex = Constraint("probabilities that sum to one along the last axis", _simplex_fault, _charts.LogOdds())
+# For an array that is no parameter, such as the point about which a predictor is written. It is always frozen.
+fixed = Constraint("real", lambda _: None, None)
+
+
+def interval(low: float, high: float) -> Constraint:
+    """Values strictly between two finite bounds, such as `interval(-1, 1)` for a stable autoregression."""
+    if not -np.inf < low < high < np.inf:
+        raise ValueError(f"low and high must be finite, and low the smaller, but got {low} and {high}")
+
+    def fault(x: np.ndarray) -> str | None:
+        outside = x[(x <= low) | (x >= high)]
+        return f"it holds {outside[0]:.6g}" if outside.size else None
+
+    return Constraint(f"strictly between {low:g} and {high:g}", fault, _charts.Logit(float(low), float(high)))
 
 
 def field(*, constraint: Constraint = real, static: bool = False, default: Any = dataclasses.MISSING) -> Any:
@@ -98,7 +130,11 @@ def field(*, constraint: Constraint = real, static: bool = False, default: Any =
 
 
 class Replaceable:
-    """Shows type checkers the `replace` that `parameters` gives every class."""
+    """The base of the library's classes. It shows type checkers the `replace` that `parameters` gives every class."""
+
+    def _structure(self) -> dict[str, _charts.Chart | str]:
+        """By dotted name, the charts that keep more than the fields declare; or why a field has none."""
+        return {}
 
     def replace(self, **fields: Any) -> Self:
         """A copy with the named fields changed."""
@@ -140,6 +176,11 @@ def frozen_fields(params: Any, frozen: str | Iterable[str]) -> frozenset[str]:
     """The dotted names of the fields that `frozen` covers; naming a nested class covers all its fields."""
     names = [name for name, _, _ in declared(params)]
     absent = [spec.name for spec in dataclasses.fields(params) if getattr(params, spec.name) is None]
+    return covered_by(frozen, names, absent)
+
+
+def covered_by(frozen: str | Iterable[str], names: list[str], absent: list[str]) -> frozenset[str]:
+    """Those of the dotted `names`, and of the `absent` ones that hold `None`, that `frozen` covers."""
     covered: set[str] = set()
     for entry in [frozen] if isinstance(frozen, str) else frozen:
         matches = [name for name in names + absent if name == entry or name.startswith(f"{entry}.")]

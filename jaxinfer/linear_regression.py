@@ -19,7 +19,7 @@ from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import safe_sqrt
 from jaxinfer._predictor import Predictor, StandardErrors, required
 from jaxinfer._tables import Table
-from jaxinfer.constraints import field, nonnegative, parameters, positive
+from jaxinfer.constraints import field, fixed, nonnegative, parameters, positive
 
 __all__ = ["Params", "fit", "log_likelihood", "log_prob", "num_params", "predict", "sample", "standard_errors"]
 
@@ -38,7 +38,7 @@ class Params(Predictor):
     weights: Array
     offset: Array
     noise_variance: Array = field(constraint=positive)
-    center: Array | None = None
+    center: Array | None = field(constraint=fixed, default=None)
 
 
 def _accept(params: Params, x: Any, y: Any = None, sample_weight: Any = None) -> tuple[Params, Table]:

@@ -13,7 +13,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinfer import _inputs, _tables
+from jaxinfer import _charts, _inputs, _tables
 from jaxinfer._fitting import Fit, Update, closed_form, iterate, schedule, with_result
 from jaxinfer._numerics import spectrum
 from jaxinfer._numerics.compile import compiled
@@ -45,6 +45,9 @@ class Params(Replaceable):
     components: Array
     explained_variance: Array = field(constraint=nonnegative)
     residual_variance: Array = field(constraint=nonnegative, default=0.0)
+
+    def _structure(self) -> dict[str, _charts.Chart | str]:
+        return {"components": _charts.Orthonormal()}
 
     @property
     def explained_variance_ratio(self) -> Array:

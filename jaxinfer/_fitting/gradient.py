@@ -44,13 +44,18 @@ class GradientStep:
     num_rows: int
     batch_size: int | None
 
-    def run(self, params: Any, data: Any, key: Array | None, num_observations: Any, plan: Schedule) -> Fit:
+    def begin(self, params: Any, data: Any, key: Array | None) -> tuple[Descent, Any]:
+        """The start and the data for the driver."""
         # A state that changes its type in the first update could not be carried through a loop.
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), self.optimizer.init(params))
         start = Descent(params, state, jnp.int32(0))
         # The optimizer may hold a traced rate, which the driver must see to know that it runs under a trace.
         held = jax.make_jaxpr(lambda now: self._update(now, lambda p: jax.tree.leaves(p)[0].sum()))(start).consts
-        result = iterate(self, [start], (data, key, [x for x in held if _inputs.is_traced(x)]), num_observations, plan)
+        return start, (data, key, [x for x in held if _inputs.is_traced(x)])
+
+    def run(self, params: Any, data: Any, key: Array | None, num_observations: Any, plan: Schedule) -> Fit:
+        start, arguments = self.begin(params, data, key)
+        result = iterate(self, [start], arguments, num_observations, plan)
         return result._replace(params=result.params.params)
 
     def _update(self, now: Descent, function: Callable[[Any], Array]) -> tuple[Descent, Array, Array]:
@@ -61,13 +66,15 @@ class GradientStep:
         change, state = optimizer.update(gradient, now.state, now.params, value=value, grad=gradient, value_fn=function)
         state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype), state, now.state)
         gain = jnp.abs(optax.tree.vdot(gradient, change)).astype(value.dtype)
+        # A schedule that warms up from a rate of zero has not converged.
+        gain = jnp.where((gain == 0) & (now.passes == 0), jnp.inf, gain)
         return Descent(optax.apply_updates(now.params, change), state, now.passes), value, gain
 
     def __call__(self, now: Descent, arguments: tuple[Any, Array | None, list[Array]]) -> Update:
         data, key, _ = arguments
         if self.batch_size is None or key is None:
             new, loss, gain = self._update(now, lambda params: self.loss(params, data, None))
-            return Update(loss, new, gain, jnp.bool_(False))
+            return Update(loss, new._replace(passes=now.passes + 1), gain, jnp.bool_(False))
         loss, count = self.loss(now.params, data, None), -(-self.num_rows // self.batch_size)
         # Rows are dealt out in turn, so batches differ by at most one row, which is padding of no weight.
         places = jnp.arange(-(-self.num_rows // count) * count).reshape(-1, count).T

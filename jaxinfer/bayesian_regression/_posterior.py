@@ -12,7 +12,7 @@ from jaxinfer import _inputs, _predictor, _tables, linear_regression
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._predictor import Predictor, required
 from jaxinfer._tables import Table
-from jaxinfer.constraints import field, parameters, positive
+from jaxinfer.constraints import field, fixed, parameters, positive
 from jaxinfer.distributions import DiagonalGaussian
 
 
@@ -35,7 +35,7 @@ class Params(Predictor):
     chol_precision: Array
     prior_precision: Array = field(constraint=positive)
     noise_variance: Array = field(constraint=positive)
-    center: Array | None = None
+    center: Array | None = field(constraint=fixed, default=None)
 
     @property
     def cov(self) -> Array:

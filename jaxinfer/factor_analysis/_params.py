@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxinfer import _inputs, _tables
+from jaxinfer import _charts, _inputs, _tables
 from jaxinfer._tables import Table
 from jaxinfer.constraints import Replaceable, field, parameters, positive
 
@@ -27,6 +27,9 @@ class Params(Replaceable):
     loadings: Array
     noise_variance: Array = field(constraint=positive)
     noise: str = field(static=True, default="diagonal")
+
+    def _structure(self) -> dict[str, _charts.Chart | str]:
+        return {"noise_variance": _charts.Tied(_charts.Log(), -1)} if self.noise == "isotropic" else {}
 
 
 def accept(params: Params, x: Any = ..., sample_weight: Any = None) -> tuple[Params, Table]:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 from jax import Array
 
-from jaxinfer import _inputs, _tables
+from jaxinfer import _charts, _inputs, _tables
 from jaxinfer._tables import Table
 from jaxinfer.constraints import Replaceable, field, parameters, simplex
 from jaxinfer.distributions import DiagonalGaussian, Gaussian
@@ -34,6 +34,11 @@ class Params(Replaceable):
         if self.covariance is None:
             diagonal = isinstance(self.components, DiagonalGaussian)
             object.__setattr__(self, "covariance", "diagonal" if diagonal else "full")
+
+    def _structure(self) -> dict[str, _charts.Chart | str]:
+        if self.covariance == "tied":
+            return {"components.cov": _charts.Tied(_charts.LogCholesky(), -3)}
+        return {"components.variance": _charts.Tied(_charts.Log(), -1)} if self.covariance == "spherical" else {}
 
 
 def _check_structure(params: Params) -> None:

@@ -13,7 +13,7 @@ from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import safe_sqrt
 from jaxinfer._tables import Table
-from jaxinfer.constraints import Replaceable, field, nonnegative, parameters
+from jaxinfer.constraints import Replaceable, field, fixed, nonnegative, parameters
 from jaxinfer.factor_analysis import _posterior
 from jaxinfer.ica import _noisy, _sources
 
@@ -34,7 +34,7 @@ class Params(Replaceable):
     mean: Array
     mixing: Array
     noise_variance: Array | None = field(constraint=nonnegative, default=None)
-    tails: Array | None = None
+    tails: Array | None = field(constraint=fixed, default=None)
 
 
 def _noise(params: Params) -> Array:

@@ -7,11 +7,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer import _inputs, _predictor, _tables
+from jaxinfer import _charts, _inputs, _predictor, _tables
 from jaxinfer._numerics.rows import Rows
 from jaxinfer._predictor import Predictor
 from jaxinfer._tables import Table
-from jaxinfer.constraints import Replaceable, field, parameters
+from jaxinfer.constraints import Replaceable, field, fixed, parameters
 from jaxinfer.logistic_regression._links import Link
 
 
@@ -28,8 +28,12 @@ class Params(Predictor):
 
     weights: Array
     offset: Array
-    center: Array | None = None
+    center: Array | None = field(constraint=fixed, default=None)
     link: Link = field(static=True, default="logistic")
+
+    def _structure(self) -> dict[str, _charts.Chart | str]:
+        by_class = {"weights": np.ndim(self.weights) == 2, "offset": np.ndim(self.offset) == 1}
+        return {name: _charts.ZeroSum() for name in by_class if by_class[name] and columns_of(self) > 1}
 
 
 @parameters
@@ -61,7 +65,7 @@ def num_params(params: Params) -> int:
 
 def columns_of(params: Params) -> int:
     """The number of scores."""
-    return math.prod(params.weights.shape[1:])
+    return math.prod(np.shape(params.weights)[1:])
 
 
 def check_link(link: Any, columns: int) -> None:

@@ -6,8 +6,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer import _inputs
-from jaxinfer.constraints import Replaceable, field, nonnegative, parameters, simplex
+from jaxinfer import _charts, _inputs
+from jaxinfer.constraints import Replaceable, declared, field, nonnegative, parameters, simplex
 
 
 @parameters
@@ -32,6 +32,11 @@ class SparseTransitions(Replaceable):
     probs: Array = field(constraint=nonnegative)
     unseen_probs: Array = field(constraint=nonnegative)
     order: int = field(static=True)
+
+    def _structure(self) -> dict[str, _charts.Chart | str]:
+        return dict.fromkeys(
+            (name for name, _, _ in declared(self)), "it is a part of sparse transitions, which only markov.fit estimates"
+        )
 
 
 @parameters

@@ -1,0 +1,143 @@
+"""Optax's L-BFGS and line search as a step for the iteration driver, for a loss of which nothing is known.
+
+Three things make them dependable in float32. The coordinates are rescaled by their measured curvature, at the start,
+at growing intervals, and whenever progress stops. Changes that the rounding of the loss hides are judged by the slopes
+at their two ends. And a run that stops has converged only if the fresh scales promise no more than rounding.
+"""
+
+import dataclasses
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxinfer._fitting.driver import Update
+from jaxinfer._fitting.objective import Data, Objective
+from jaxinfer._fitting.scaling import Probed, probe
+from jaxinfer._numerics.compile import compiled
+from jaxinfer._numerics.loops import select
+
+# The steps that are remembered: as many as there are coordinates, within these limits.
+LEAST_MEMORY, MOST_MEMORY = 10, 30
+MOST_TRIALS = 25
+# The scales are measured again after this many steps, and then whenever the count has doubled.
+FIRST_RESCALING = 16
+# A change of the loss within this many rounding errors is not trusted.
+HIDDEN = 64
+# Progress has stopped after this many steps that gain one rounding error together, or two that each gain this share.
+QUIET, NEGLIGIBLE = 10, 1e-4
+
+RUNNING, CONVERGED, STUCK = range(3)
+
+
+class State(NamedTuple):
+    x: Array
+    at: Probed
+    memory: Any  # optax's, in units of the scales
+    steps: Array
+    gained: Array  # since progress last stopped
+    recent: Array  # gained in the last `quiet` steps
+    quiet: Array
+    negligible: Array  # steps in a row
+    stopped: Array
+    status: Array
+
+
+def _recursion(size: int) -> Any:
+    import optax  # imported late, because that takes longer than the rest of the library
+
+    return optax.scale_by_lbfgs(min(max(size, LEAST_MEMORY), MOST_MEMORY))
+
+
+def _rescaled(memory: Any, factors: Array) -> Any:
+    return memory._replace(
+        params=memory.params / factors,
+        updates=memory.updates * factors,
+        diff_params_memory=memory.diff_params_memory / factors,
+        diff_updates_memory=memory.diff_updates_memory * factors,
+    )
+
+
+def _search(function: Callable[[Array], Array], x: Array, at: Probed, direction: Array) -> tuple[Array, Array, Array]:
+    """A step along `direction` that meets Wolfe's conditions if any does; the rise of the loss; and the new gradient."""
+    import optax
+
+    hidden = HIDDEN * jnp.finfo(x.dtype).eps * jnp.abs(at.loss)
+    # In units of the first slope, the search's own arithmetic can neither overflow nor underflow.
+    slope = jnp.abs(at.gradient @ direction)
+    unit = jnp.where(slope > 0, slope, 1)
+
+    def evaluate(step: Array) -> tuple[Array, Array]:
+        loss, gradient = jax.value_and_grad(function)(x + step)
+        rise, by_slopes = loss - at.loss, (at.gradient + gradient) @ step / 2
+        rise = jnp.where(jnp.maximum(jnp.abs(rise), jnp.abs(by_slopes)) <= hidden, by_slopes, rise)
+        return jnp.where(jnp.isfinite(rise + by_slopes), rise / unit, jnp.inf), gradient / unit
+
+    rise = jax.custom_vjp(lambda step: evaluate(step)[0])
+    rise.defvjp(evaluate, lambda gradient, weight: (weight * gradient,))
+    search = optax.scale_by_zoom_linesearch(MOST_TRIALS, increase_factor=4.0, approx_dec_rtol=None, initial_guess_strategy="one")
+    zero = jnp.zeros_like(x)
+    step, end = search.update(direction, search.init(zero), zero, value=zero[0], grad=at.gradient / unit, value_fn=rise)
+    return step, end.value * unit, end.grad * unit
+
+
+@compiled()
+def begin(data: Data) -> State:
+    x = ravel_pytree(data.constrain._each("free"))[0]
+    zero, none = jnp.zeros_like(x[0]), jnp.int32(0)
+    at, memory = Probed(zero, jnp.zeros_like(x), jnp.zeros_like(x), none), _recursion(len(x)).init(x)
+    memory = memory._replace(weights_memory=memory.weights_memory.astype(x.dtype))
+    return State(x, at, memory, none, zero, zero, none, none, jnp.bool_(False), jnp.int32(RUNNING))
+
+
+def params_of(state: State, data: Data) -> Any:
+    return data.constrain._each("value", ravel_pytree(data.constrain._each("free"))[1](state.x))
+
+
+@dataclasses.dataclass(frozen=True)
+class Step:
+    objective: Objective
+    tol: float | None
+
+    def __call__(self, state: State, data: Data) -> Update:
+        function, x, eps = self.objective.flat(data)[2], state.x, jnp.finfo(state.x.dtype).eps
+        periods = state.steps // FIRST_RESCALING
+        due = (state.steps % FIRST_RESCALING == 0) & (periods & (periods - 1) == 0)
+        at = probe(function, x, state.at, (state.status == RUNNING) & (state.stopped | due))
+
+        rounding = jnp.maximum(eps * jnp.abs(at.loss) + ((eps * x / at.scales) ** 2).sum(), jnp.finfo(x.dtype).tiny / eps)
+        noise = jnp.maximum(rounding, self.tol or 0)
+        promised = ((at.gradient * at.scales) ** 2).sum() / 2
+        over = state.stopped & (state.gained <= HIDDEN * rounding + noise)
+        verdict = jnp.where(promised <= rounding / eps**0.5 + noise, CONVERGED, STUCK)
+        status = jnp.where((state.status == RUNNING) & over, verdict, state.status).astype(jnp.int32)
+
+        memory = _rescaled(state.memory, at.scales / jnp.where(state.steps == 0, at.scales, state.at.scales))
+        memory = select(state.stopped, jax.tree.map(jnp.zeros_like, memory), memory)
+        change, remembered = _recursion(len(x)).update(at.gradient * at.scales, memory, x / at.scales)
+        direction = -at.scales * jnp.where(memory.count == 0, at.gradient * at.scales, change)
+        usable = (status == RUNNING) & (at.gradient @ direction < 0) & jnp.isfinite(direction).all()
+        step, rise, gradient = _search(function, x, at, jnp.where(usable, direction, 0))
+        taken = usable & (rise < 0) & (x + step != x).any()
+
+        gain = jnp.where(taken, -rise, 0)
+        recent = jnp.where(state.stopped, 0, state.recent) + gain
+        quiet = jnp.where(recent > noise, 0, jnp.where(state.stopped, 0, state.quiet) + 1)
+        negligible = jnp.where(gain > NEGLIGIBLE * noise, 0, jnp.where(state.stopped, 0, state.negligible) + 1)
+        new = State(
+            jnp.where(taken, x + step, x),
+            at._replace(loss=at.loss - gain, gradient=jnp.where(taken, gradient, at.gradient)),
+            remembered,
+            state.steps + 1,
+            jnp.where(state.stopped, 0, state.gained) + gain,
+            jnp.where(recent > noise, 0, recent),
+            quiet,
+            negligible,
+            ~taken | (quiet >= QUIET) | (negligible >= 2),
+            status,
+        )
+        finite = jnp.isfinite(at.gradient).all()
+        return Update(jnp.where(finite, at.loss, jnp.nan), new, jnp.full_like(gain, jnp.inf), jnp.int32(0), state.status != RUNNING)

@@ -1,0 +1,121 @@
+"""A user's function and its arguments, split into what is compiled and what is passed to the compiled code."""
+
+import dataclasses
+import numbers
+from collections.abc import Callable, Iterable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array
+from jax.flatten_util import ravel_pytree
+
+from jaxinfer import _inputs
+from jaxinfer._fitting.free import Constrain, is_listed, lay_out
+from jaxinfer._numerics.compile import compiled
+
+
+@dataclasses.dataclass(frozen=True)
+class _ByIdentity:
+    """Makes a callable that cannot be hashed, such as a module that holds arrays, a static argument."""
+
+    function: Callable[..., Any] = dataclasses.field(compare=False)
+    identity: int
+
+    def __call__(self, *args: Any) -> Any:
+        return self.function(*args)
+
+
+def as_static(name: str, function: Any) -> Callable[..., Any]:
+    if not callable(function):
+        raise ValueError(f"{name} must be a function, but got {type(function).__name__}")
+    try:
+        hash(function)
+    except TypeError:
+        return _ByIdentity(function, id(function))
+    return function
+
+
+def as_scalar(name: str, result: Any, hint: str) -> Array:
+    """What the user's function `name` returned, checked."""
+    if not isinstance(result, jax.Array | np.ndarray | np.generic | float):
+        raise ValueError(f"{name} must return a scalar, but returned a {type(result).__name__}")
+    if jnp.shape(result) != ():
+        raise ValueError(f"{name} must return a scalar, but returned shape {jnp.shape(result)}; {hint}")
+    if not jnp.issubdtype(jnp.result_type(result), jnp.floating):
+        raise ValueError(f"{name} must return a real float, but returned {jnp.result_type(result)}")
+    return jnp.asarray(result)
+
+
+class Data(NamedTuple):
+    """All that the value of an `Objective` depends on, beside the free coordinates."""
+
+    constrain: Constrain
+    arrays: list[Any]  # of the arguments
+    captured: list[Any]  # by the function, from an enclosing trace
+
+
+@dataclasses.dataclass(frozen=True)
+class Objective:
+    """Equal functions with arguments of the same structure compare equal, and so are compiled once."""
+
+    function: Callable[..., Any]
+    structure: Any  # of the arguments
+    statics: tuple[Any, ...]  # their leaves, with `None` for the arrays
+    jaxpr: Any = None  # stands in for a function that captures traced values
+
+    def at(self, params: Any, data: Data) -> Array:
+        if self.jaxpr is not None:
+            return jax.core.eval_jaxpr(self.jaxpr, data.captured, *jax.tree.leaves((params, data.arrays)))[0]
+        arrays = iter(data.arrays)
+        args = jax.tree.unflatten(self.structure, [next(arrays) if x is None else x[1] for x in self.statics])
+        return as_scalar("loss_fn", self.function(params, *args), "take its sum or mean")
+
+    def __call__(self, free: Any, data: Data) -> Array:
+        return self.at(data.constrain._each("value", free), data).astype(jax.tree.leaves(free)[0].dtype)
+
+    def flat(self, data: Data) -> tuple[Array, Callable[[Array], Any], Callable[[Array], Array]]:
+        """The anchor's coordinates as one vector, the map back from such vectors, and the loss of them."""
+        vector, unravel = ravel_pytree(data.constrain._each("free"))
+        return vector, unravel, lambda x: self(unravel(x), data)
+
+
+@compiled("objective")
+def loss_at(objective: Objective, params: Any, data: Data) -> Array:
+    return objective.at(params, data)
+
+
+def _is_array(x: Any) -> bool:
+    """Python's integers are static, so that they may be sizes."""
+    return hasattr(x, "__array__") or isinstance(x, jax.Array | list) or (isinstance(x, numbers.Real) and not isinstance(x, int))
+
+
+def prepare(
+    loss_fn: Any, params: Any, args: tuple[Any, ...], frozen: str | Iterable[str], singular: bool = False
+) -> tuple[Objective, Data]:
+    """Check the arguments of `minimize` or `laplace`."""
+    function = as_static("loss_fn", loss_fn)
+    leaves, structure = jax.tree.flatten(args, is_listed)
+    given = [x for x in leaves if _is_array(x)]
+    arrays = [x if isinstance(x, jax.Array | float) else _inputs.as_array("args", x) for x in given]
+    floats = [x for x, array in zip(given, arrays, strict=True) if jnp.issubdtype(jnp.result_type(array), jnp.floating)]
+    constrain = lay_out(params, frozen, floats, singular)
+    dtype = next(x.dtype for x, chart in zip(constrain.anchors, constrain.charts, strict=True) if chart)
+    for i, x in enumerate(arrays):
+        if isinstance(x, np.ndarray) and x.dtype.kind == "f" and dtype == np.float32:
+            _inputs.check_variation("args", x)
+            arrays[i] = _inputs.cast(x, dtype)
+    statics = tuple(None if _is_array(x) else (type(x), x) for x in leaves)
+    objective, data = Objective(function, structure, statics), Data(constrain, arrays, [])
+
+    # Derivative rules and the driver see only arguments, so traced values that the function captures become ones.
+    traced = jax.make_jaxpr(lambda params, arrays: loss_at(objective, params, Data(None, arrays, [])))(anchor_of(data), arrays)  # type: ignore[arg-type]
+    if _inputs.is_traced(traced.consts):
+        return dataclasses.replace(objective, jaxpr=traced.jaxpr), data._replace(captured=list(traced.consts))
+    return objective, data
+
+
+def anchor_of(data: Data) -> Any:
+    """The parameters as they were given, after conversion."""
+    return jax.tree.unflatten(data.constrain.structure, data.constrain.anchors)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from jax.scipy.sparse.linalg import cg
 
 from jaxinfer import _charts
-from jaxinfer._fitting.scaling import Probed, probe
+from jaxinfer._fitting.scaling import probe, unknown
 
 # Products with the Hessian are taken this many at a time, which bounds their memory.
 TOGETHER = 8
@@ -62,7 +62,9 @@ def measure(function: Callable[[Array], Array], x: Array, kinds: Array) -> Curva
     curved = held & (values[1] > 16 * eps) & (lengths < 0.01 / eps)
     saddle = (held & (values[1] < 0) & (lengths < 10)).any()
     broken = jnp.where(jnp.isfinite(values[1]).all(), 0, jnp.nan).astype(x.dtype)
-    return Curvature(basis * curved + broken, basis / lengths * ~curved, units[0], -2 * volumes[:2].sum(), saddle)
+    flat, root = basis / lengths * ~curved, basis * curved
+    root -= flat @ ((flat / units[0][:, None]).T @ (root / units[0][:, None]))
+    return Curvature(root + broken, flat, units[0], -2 * volumes[:2].sum(), saddle)
 
 
 def solver(function: Callable[[Array], Array], x: Array, kinds: Array) -> Callable[[Array], Array]:
@@ -70,8 +72,7 @@ def solver(function: Callable[[Array], Array], x: Array, kinds: Array) -> Callab
     if len(x) <= DENSE:
         root = measure(function, x, kinds).root
         return lambda b: root @ (b @ root)
-    zero = jnp.zeros_like(x)
-    scales = probe(function, x, Probed(zero[0], zero, zero, jnp.int32(0)), jnp.bool_(True)).scales
+    scales = probe(function, x, unknown(x), jnp.bool_(True)).scales
 
     def solve(b: Array) -> Array:
         size = jnp.maximum(jnp.abs(scales * b).max(), jnp.finfo(x.dtype).tiny)

@@ -126,6 +126,12 @@ def _leaves(params: Any) -> tuple[list[_Leaf], Any]:
     return leaves, jax.tree.structure(params, lambda node: id(node) in listed)
 
 
+def as_pytree(params: Any) -> tuple[list[Any], Any]:
+    """`jax.tree.flatten`, but a field that holds a list of numbers is one leaf."""
+    leaves, structure = _leaves(params)
+    return [leaf.value for leaf in leaves if leaf.value is not None], structure
+
+
 def lay_out(params: Any, frozen: str | Iterable[str], beside: Iterable[Any] = (), singular: bool = False) -> Constrain:
     """Check `params`, and bring the free leaves to one dtype, in which the values `beside` them have a say.
 

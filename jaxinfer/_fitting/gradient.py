@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._fitting.driver import Fit, Schedule, Update, iterate
+from jaxinfer._numerics.blocks import Blocks
 
 
 class Descent(NamedTuple):
@@ -28,6 +29,11 @@ def check_options(optimizer: Any, batch_size: Any, key: Any) -> int | None:
         raise ValueError("batch_size needs an optimizer, such as optax.adam(0.01); the default method uses all rows")
     _inputs.check_key(key)
     return _inputs.as_count("batch_size", batch_size)
+
+
+def batch_rows(num_rows: int, batch_size: int) -> int:
+    """The size of the fewest equal batches that hold all rows."""
+    return Blocks.of_at_most(num_rows, batch_size).size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -77,7 +83,7 @@ class GradientStep:
             return Update(loss, new._replace(passes=now.passes + 1), gain, jnp.bool_(False))
         loss, count = self.loss(now.params, data, None), -(-self.num_rows // self.batch_size)
         # Rows are dealt out in turn, so batches differ by at most one row, which is padding of no weight.
-        places = jnp.arange(-(-self.num_rows // count) * count).reshape(-1, count).T
+        places = jnp.arange(batch_rows(self.num_rows, self.batch_size) * count).reshape(-1, count).T
         order = jax.random.permutation(jax.random.fold_in(key, now.passes), self.num_rows)
         batches = order[places % self.num_rows], (places < self.num_rows).astype(loss.dtype) * count
 

@@ -16,7 +16,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxinfer._fitting.driver import Update
 from jaxinfer._fitting.objective import Data, Objective
-from jaxinfer._fitting.scaling import Probed, probe
+from jaxinfer._fitting.scaling import Probed, probe, unknown
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.loops import select
 
@@ -88,7 +88,7 @@ def _search(function: Callable[[Array], Array], x: Array, at: Probed, direction:
 def begin(data: Data) -> State:
     x = ravel_pytree(data.constrain._each("free"))[0]
     zero, none = jnp.zeros_like(x[0]), jnp.int32(0)
-    at, memory = Probed(zero, jnp.zeros_like(x), jnp.zeros_like(x), none), _recursion(len(x)).init(x)
+    at, memory = unknown(x), _recursion(len(x)).init(x)
     memory = memory._replace(weights_memory=memory.weights_memory.astype(x.dtype))
     return State(x, at, memory, none, zero, zero, none, none, jnp.bool_(False), jnp.int32(RUNNING))
 
@@ -112,7 +112,8 @@ class Step:
         noise = jnp.maximum(rounding, self.tol or 0)
         promised = ((at.gradient * at.scales) ** 2).sum() / 2
         over = state.stopped & (state.gained <= HIDDEN * rounding + noise)
-        verdict = jnp.where(promised <= rounding / eps**0.5 + noise, CONVERGED, STUCK)
+        within = jnp.maximum(jnp.abs(x).max(), jnp.abs(at.loss)) < eps * jnp.finfo(x.dtype).max
+        verdict = jnp.where((promised <= rounding / eps**0.5 + noise) & at.sound & within, CONVERGED, STUCK)
         status = jnp.where((state.status == RUNNING) & over, verdict, state.status).astype(jnp.int32)
 
         memory = _rescaled(state.memory, at.scales / jnp.where(state.steps == 0, at.scales, state.at.scales))

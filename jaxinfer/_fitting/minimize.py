@@ -14,7 +14,7 @@ from jaxinfer import _inputs
 from jaxinfer._fitting import curvature, gradient, lbfgs
 from jaxinfer._fitting.driver import Fit, Schedule, iterate, schedule, warn_unless_converged, with_result
 from jaxinfer._fitting.early_stopping import Watched
-from jaxinfer._fitting.objective import Data, Objective, anchor_of, loss_at, prepare
+from jaxinfer._fitting.objective import Data, Objective, anchor_of, count_rows, in_batch, loss_at, prepare
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.implicit import at_root, differentiated_as
 
@@ -29,23 +29,11 @@ class _OnRows:
     objective: Objective
 
     def __call__(self, free: Any, data: Data, batch: tuple[Array, Array] | None) -> Array:
-        if batch is not None:
-            data = data._replace(arrays=[x[batch[0]] if jnp.ndim(x) else x for x in data.arrays])
-        return self.objective(free, data)
+        return self.objective(free, data if batch is None else in_batch(data, batch[0]))
 
 
 def _descended(state: gradient.Descent, data: Data) -> Any:
     return data.constrain._each("value", state.params)
-
-
-def _count_rows(data: Data) -> int:
-    counts = {len(x) for x in data.arrays if np.ndim(x)}
-    if len(counts) != 1:
-        raise ValueError(
-            "batch_size needs args whose arrays all have the rows as their first axis, but got the shapes "
-            f"{[np.shape(x) for x in data.arrays]}; let loss_fn capture any others"
-        )
-    return counts.pop()
 
 
 @compiled("params_of")
@@ -75,7 +63,7 @@ def search(
         data, step = data._replace(constrain=data.constrain._closed()), lbfgs.Step(objective, plan.tol)
         start, arguments, params_of, count = lbfgs.begin(data), data, lbfgs.params_of, 1
     else:
-        rows = 0 if batch_size is None else _count_rows(data)
+        rows = 0 if batch_size is None else count_rows(data)
         step = gradient.GradientStep(_OnRows(objective), optimizer, rows, batch_size)
         start, arguments = step.begin(data.constrain._coordinates(), data, key)
         first = lax.stop_gradient(loss_at(objective, anchor_of(data), data))
@@ -170,7 +158,7 @@ def minimize(
         1003.00 5.00
     """
     plan, batch_size = schedule("minimize", max_iters, tol, progress), gradient.check_options(optimizer, batch_size, key)
-    objective, data = prepare(loss_fn, params, args, frozen)
+    objective, data = prepare(loss_fn, params, args, frozen, batch_size=batch_size)
     method = search if optimizer is not None and plan.tol == 0 else search_implicitly
     fit, reason = method(objective, data, plan, optimizer, batch_size, key)
     check_start("loss_fn", objective, data, fit)

@@ -13,6 +13,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxinfer import _inputs
 from jaxinfer._fitting.free import Constrain, is_listed, lay_out
+from jaxinfer._fitting.gradient import batch_rows
 from jaxinfer._numerics.compile import compiled
 
 
@@ -53,7 +54,11 @@ class Data(NamedTuple):
 
     constrain: Constrain
     arrays: list[Any]  # of the arguments
-    captured: list[Any]  # by the function, from an enclosing trace
+    captured: dict[Any, list[Any]]  # by the function from an enclosing trace, for each set of `_shapes`
+
+
+def _shapes(arrays: list[Any]) -> tuple[tuple[int, ...], ...]:
+    return tuple(np.shape(x) for x in arrays)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -63,11 +68,12 @@ class Objective:
     function: Callable[..., Any]
     structure: Any  # of the arguments
     statics: tuple[Any, ...]  # their leaves, with `None` for the arrays
-    jaxpr: Any = None  # stands in for a function that captures traced values
+    jaxprs: tuple[tuple[Any, Any], ...] = ()  # by `_shapes`; they stand in for a function that captures traced values
 
     def at(self, params: Any, data: Data) -> Array:
-        if self.jaxpr is not None:
-            return jax.core.eval_jaxpr(self.jaxpr, data.captured, *jax.tree.leaves((params, data.arrays)))[0]
+        if self.jaxprs:
+            shapes, leaves = _shapes(data.arrays), jax.tree.leaves((params, data.arrays))
+            return jax.core.eval_jaxpr(dict(self.jaxprs)[shapes], data.captured[shapes], *leaves)[0]
         arrays = iter(data.arrays)
         args = jax.tree.unflatten(self.structure, [next(arrays) if x is None else x[1] for x in self.statics])
         return as_scalar("loss_fn", self.function(params, *args), "take its sum or mean")
@@ -92,7 +98,7 @@ def _is_array(x: Any) -> bool:
 
 
 def prepare(
-    loss_fn: Any, params: Any, args: tuple[Any, ...], frozen: str | Iterable[str], singular: bool = False
+    loss_fn: Any, params: Any, args: tuple[Any, ...], frozen: str | Iterable[str], singular: bool = False, batch_size: int | None = None
 ) -> tuple[Objective, Data]:
     """Check the arguments of `minimize` or `laplace`."""
     function = as_static("loss_fn", loss_fn)
@@ -107,13 +113,33 @@ def prepare(
             _inputs.check_variation("args", x)
             arrays[i] = _inputs.cast(x, dtype)
     statics = tuple(None if _is_array(x) else (type(x), x) for x in leaves)
-    objective, data = Objective(function, structure, statics), Data(constrain, arrays, [])
+    objective, data = Objective(function, structure, statics), Data(constrain, arrays, {})
+    shapes = [arrays]
+    if batch_size is not None:
+        shapes.append(in_batch(data, np.zeros(batch_rows(count_rows(data), batch_size), int)).arrays)
 
     # Derivative rules and the driver see only arguments, so traced values that the function captures become ones.
-    traced = jax.make_jaxpr(lambda params, arrays: loss_at(objective, params, Data(None, arrays, [])))(anchor_of(data), arrays)  # type: ignore[arg-type]
-    if _inputs.is_traced(traced.consts):
-        return dataclasses.replace(objective, jaxpr=traced.jaxpr), data._replace(captured=list(traced.consts))
-    return objective, data
+    trace = jax.make_jaxpr(lambda params, arrays: loss_at(objective, params, data._replace(constrain=None, arrays=arrays)))
+    traces = {_shapes(arrays): trace(anchor_of(data), arrays) for arrays in shapes}
+    captured = {shapes: list(traced.consts) for shapes, traced in traces.items()}
+    if not _inputs.is_traced(captured):
+        return objective, data
+    jaxprs = tuple((shapes, traced.jaxpr) for shapes, traced in traces.items())
+    return dataclasses.replace(objective, jaxprs=jaxprs), data._replace(captured=captured)
+
+
+def count_rows(data: Data) -> int:
+    counts = {len(x) for x in data.arrays if np.ndim(x)}
+    if len(counts) != 1:
+        raise ValueError(
+            "batch_size needs args whose arrays all have the rows as their first axis, but got the shapes "
+            f"{list(_shapes(data.arrays))}; let loss_fn capture any others"
+        )
+    return counts.pop()
+
+
+def in_batch(data: Data, rows: Any) -> Data:
+    return data._replace(arrays=[x[rows] if np.ndim(x) else x for x in data.arrays])
 
 
 def anchor_of(data: Data) -> Any:

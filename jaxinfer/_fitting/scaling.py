@@ -9,6 +9,7 @@ from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 # A round has this many probes: the coordinates themselves if they are so few, and else random signs.
@@ -17,6 +18,7 @@ PROBES, MOST_ROUNDS = 4, 10
 LARGEST_CHANGE, SETTLED = 1e3, 8.0
 # A probe should change the loss by this many of its rounding errors.
 VISIBLE = 256
+_SIGNS = np.random.default_rng(0).choice(np.int8([-1, 1]), (PROBES * MOST_ROUNDS, 1021))
 
 
 class Probed(NamedTuple):
@@ -24,6 +26,12 @@ class Probed(NamedTuple):
     gradient: Array
     scales: Array  # roughly one over the root of each coordinate's curvature
     rounds: Array
+    sound: Array  # whether the loss was finite at every probe of the last round
+
+
+def unknown(x: Array) -> Probed:
+    zeros = jnp.zeros_like(x)
+    return Probed(zeros[0], zeros, zeros, jnp.int32(0), jnp.bool_(True))
 
 
 def _level(loss: Array) -> Array:
@@ -35,10 +43,11 @@ def probe(function: Callable[[Array], Array], x: Array, known: Probed, wanted: A
     """Measure the scales at `x` if that is `wanted`, starting from the `known` ones; zeros stand for none."""
     count, eps = min(len(x), PROBES), jnp.finfo(x.dtype).eps
 
+    signs = np.eye(len(x), dtype=x.dtype) if len(x) <= PROBES else _SIGNS[:, : len(x)].astype(x.dtype)
+
     def direction(turn: Array) -> Array:
-        if len(x) <= PROBES:
-            return jax.nn.one_hot(turn % count, len(x), dtype=x.dtype)
-        return jax.random.rademacher(jax.random.fold_in(jax.random.key(0), turn), x.shape, x.dtype)
+        place = jnp.arange(len(x), dtype=jnp.int32)
+        return jnp.asarray(signs)[turn % len(signs), place % signs.shape[1]]
 
     # One loop takes the centre and then all probes of all rounds, so the gradient is compiled once.
     def take(loop: tuple[Probed, Array, Array, Array, Array]) -> tuple[Probed, Array, Array, Array, Array]:
@@ -57,7 +66,7 @@ def probe(function: Callable[[Array], Array], x: Array, known: Probed, wanted: A
         wished = jnp.where(central, guess, jnp.where(last, widths * change, widths))
         new = jnp.maximum(wished, 8 * eps * jnp.abs(x))
         settled = last & (jnp.maximum(new / widths, widths / new) < SETTLED).all()
-        found = Probed(*center, wished / jnp.sqrt(level), found.rounds + last)
+        found = Probed(*center, wished / jnp.sqrt(level), found.rounds + last, jnp.isfinite(squares).all())
         done = settled | (found.rounds >= MOST_ROUNDS) | ~jnp.isfinite(center[0])
         return found, new, jnp.where(last, 0, squares), turn + 1, done
 

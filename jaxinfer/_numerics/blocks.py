@@ -14,6 +14,10 @@ from jaxinfer._numerics.loops import zeros
 ENTRIES, FEWEST_ROWS, MOST_ROWS = 2**19, 256, 2**15
 
 
+def on_accelerator() -> bool:
+    return jax.default_backend() != "cpu"
+
+
 @dataclasses.dataclass(frozen=True)
 class Blocks:
     """`count` blocks of `size` that cover `total` rows. The last overlaps its neighbour, so nothing is padded."""

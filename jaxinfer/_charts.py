@@ -16,7 +16,7 @@ import numpy as np
 from jax import Array, lax
 
 # Kinds of coordinate. An idle one changes nothing, because it belongs to a zero that is kept.
-LINEAR, LOGARITHMIC, IDLE = 0, 1, 2
+LINEAR, LOGARITHMIC, ROOT, IDLE = range(4)
 
 
 def _normal_log_density(x: Array) -> Array:
@@ -79,6 +79,9 @@ class Root(Chart):
 
     def value(self, free: Array, anchor: Array) -> Array:
         return jnp.where(anchor == 0, 0, _in_range(free**2))
+
+    def kinds(self, anchor: Array) -> Array:
+        return jnp.where(anchor == 0, IDLE, ROOT)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -189,9 +192,11 @@ def is_singular(cov: Array) -> Array:
 
 
 def _definite(root: Array) -> Array:
-    """`root @ root.T`, with more on the diagonal only where rounding would leave a pivot too small to factorise."""
+    """`root @ root.T`, with more on the diagonal if it is so near singular that rounding might make it indefinite."""
     cov, eye = root @ root.mT, np.eye(root.shape[-1], dtype=root.dtype)
-    lack = 4 * len(eye) * jnp.finfo(root.dtype).eps * _diagonal(cov) - _diagonal(root) ** 2
+    # The least eigenvalue of a correlation matrix is over a third of its determinant.
+    determinant = (_diagonal(root) ** 2 / _in_range(_diagonal(cov))).prod(-1, keepdims=True)
+    lack = ((len(eye) + 2) * jnp.finfo(root.dtype).eps - determinant / 3) * _diagonal(cov)
     return (cov + cov.mT) / 2 + eye * lax.stop_gradient(jnp.maximum(lack, 0))[..., None]
 
 
@@ -231,6 +236,9 @@ class Cholesky(Chart):
     def value(self, free: Array, anchor: Array) -> Array:
         return _definite(_lower(free, anchor.shape[-1]))
 
+    def kinds(self, anchor: Array) -> Array:
+        return _entries(jnp.broadcast_to(np.where(np.eye(anchor.shape[-1]), ROOT, LINEAR), anchor.shape))
+
 
 @dataclasses.dataclass(frozen=True)
 class Tied(Chart):
@@ -243,7 +251,9 @@ class Tied(Chart):
         return self.inner.free(anchor.mean(self.axis))
 
     def value(self, free: Array, anchor: Array) -> Array:
-        return jnp.broadcast_to(jnp.expand_dims(self.inner.value(free, anchor.mean(self.axis)), self.axis), anchor.shape)
+        return jnp.broadcast_to(
+            jnp.expand_dims(self.inner.value(free, anchor.mean(self.axis)), self.axis), anchor.shape
+        )
 
     def kinds(self, anchor: Array) -> Array:
         return self.inner.kinds(anchor.mean(self.axis))

@@ -21,8 +21,17 @@ from jaxinfer import _charts
 from jaxinfer._numerics.factor import INDEFINITE
 
 __all__ = [
-    "Constraint", "field", "fixed", "interval", "nonnegative", "parameters", "positive", "positive_definite",
-    "positive_semidefinite", "real", "simplex",
+    "Constraint",
+    "field",
+    "fixed",
+    "interval",
+    "nonnegative",
+    "parameters",
+    "positive",
+    "positive_definite",
+    "positive_semidefinite",
+    "real",
+    "simplex",
 ]
 
 Class = TypeVar("Class", bound=type)

@@ -35,6 +35,8 @@ def bic(log_likelihood: Any, num_params: Any, num_observations: Any) -> Array:
         >>> print(f"{bic(-100.0, 3, 50):.2f}")
         211.74
     """
-    log_likelihood, num_params, count = _accept(log_likelihood, num_params=num_params, num_observations=num_observations)
+    log_likelihood, num_params, count = _accept(
+        log_likelihood, num_params=num_params, num_observations=num_observations
+    )
     positive.check("num_observations", count)
     return num_params * jnp.log(count) - 2 * log_likelihood

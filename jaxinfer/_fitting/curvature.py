@@ -72,7 +72,7 @@ def solver(function: Callable[[Array], Array], x: Array, kinds: Array) -> Callab
     if len(x) <= DENSE:
         root = measure(function, x, kinds).root
         return lambda b: root @ (b @ root)
-    scales = probe(function, x, unknown(x), jnp.bool_(True)).scales
+    scales = probe(function, x, unknown(x), jnp.bool_(True), jnp.full_like(x, jnp.inf)).scales
 
     def solve(b: Array) -> Array:
         size = jnp.maximum(jnp.abs(scales * b).max(), jnp.finfo(x.dtype).tiny)

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer._fitting.driver import PATIENCE, Step, Update
+from jaxinfer._fitting.driver import Step, Update
 from jaxinfer._fitting.objective import Data, Objective, anchor_of, loss_at
 from jaxinfer._numerics.loops import select
 
@@ -21,11 +21,12 @@ class State(NamedTuple):
 
 @dataclasses.dataclass(frozen=True)
 class Watched:
-    """`step`, until the held-out loss has had no new low for `PATIENCE` steps."""
+    """`step`, until the held-out loss has had no new low for `patience` steps."""
 
     step: Step
     params_of: Callable[[Any, Data], Any]
     held_out: Objective
+    patience: int
 
     def begin(self, inner: Any, held_out: Data) -> State:
         return State(inner, anchor_of(held_out), loss_at(self.held_out, anchor_of(held_out), held_out), jnp.int32(0))
@@ -37,4 +38,4 @@ class Watched:
         score = self.held_out.at(params, held_out)
         better = jnp.isfinite(score) & (score < state.score)
         kept = select(better, (params, score, jnp.int32(0)), (state.best, state.score, state.since + 1))
-        return update._replace(params=State(update.params, *kept), final=update.final | (state.since >= PATIENCE))
+        return update._replace(params=State(update.params, *kept), final=update.final | (state.since >= self.patience))

@@ -33,7 +33,9 @@ class _Leaf(NamedTuple):
 def _walk(node: Any, name: str, constraint: Constraint | None, structure: dict[str, Any]) -> Iterator[_Leaf]:
     """The leaves in order, `None` included. `constraint` is that of the enclosing field, if there is one."""
     children, shape = jax.tree.flatten_with_path(node, lambda child: child is not node)
-    if jax.tree_util.treedef_is_leaf(shape) and (children or node is None) or (constraint and is_listed(node, list | tuple)):
+    if (jax.tree_util.treedef_is_leaf(shape) and (children or node is None)) or (
+        constraint and is_listed(node, list | tuple)
+    ):
         constraint = constraint or real
         yield _Leaf(name, node, constraint, structure.get(name, constraint.chart))
         return
@@ -71,7 +73,9 @@ class Constrain(Replaceable):
     def _accept(self, free: Any) -> Any:
         expected = _free.eval_shape(self)  # type: ignore[attr-defined]
         if jax.tree.structure(free) != jax.tree.structure(expected):
-            raise ValueError(f"free must have the structure {jax.tree.structure(expected)}, but got {jax.tree.structure(free)}")
+            raise ValueError(
+                f"free must have the structure {jax.tree.structure(expected)}, but got {jax.tree.structure(free)}"
+            )
         names = [name for name, chart in zip(self.names, self.charts, strict=True) if chart]
         for name, x, like in zip(names, jax.tree.leaves(free), jax.tree.leaves(expected), strict=True):
             hint = "; map draws with jax.vmap(constrain)"
@@ -143,7 +147,9 @@ def lay_out(params: Any, frozen: str | Iterable[str], beside: Iterable[Any] = ()
     held = covered_by(frozen, [leaf.name for leaf in leaves], absent)
     values = {str(i): x for i, x in enumerate([*(leaf.value for leaf in leaves), *beside])}
     arrays = [_inputs.as_array(leaf.name or "params", leaf.value) for leaf in leaves]
-    dtype = _inputs.common_float(values, dict(zip(values, [*arrays, *(_inputs.as_array("args", x) for x in beside)], strict=True)))
+    dtype = _inputs.common_float(
+        values, dict(zip(values, [*arrays, *(_inputs.as_array("args", x) for x in beside)], strict=True))
+    )
     anchors, charts = [], []
     for leaf, array in zip(leaves, arrays, strict=True):
         name, chart = leaf.name or "params", None if leaf.name in held else leaf.chart

@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.flatten_util import ravel_pytree
 
+from jaxinfer._charts import ROOT
 from jaxinfer._fitting.driver import Update
 from jaxinfer._fitting.objective import Data, Objective
 from jaxinfer._fitting.scaling import Probed, probe, unknown
@@ -37,6 +38,7 @@ class State(NamedTuple):
     x: Array
     at: Probed
     memory: Any  # optax's, in units of the scales
+    first: Array  # the loss at the start
     steps: Array
     gained: Array  # since progress last stopped
     recent: Array  # gained in the last `quiet` steps
@@ -78,10 +80,25 @@ def _search(function: Callable[[Array], Array], x: Array, at: Probed, direction:
 
     rise = jax.custom_vjp(lambda step: evaluate(step)[0])
     rise.defvjp(evaluate, lambda gradient, weight: (weight * gradient,))
-    search = optax.scale_by_zoom_linesearch(MOST_TRIALS, increase_factor=4.0, approx_dec_rtol=None, initial_guess_strategy="one")
+    search = optax.scale_by_zoom_linesearch(
+        MOST_TRIALS, increase_factor=4.0, approx_dec_rtol=None, initial_guess_strategy="one"
+    )
     zero = jnp.zeros_like(x)
     step, end = search.update(direction, search.init(zero), zero, value=zero[0], grad=at.gradient / unit, value_fn=rise)
     return step, end.value * unit, end.grad * unit
+
+
+def _coarseness(x: Array, at: Probed) -> Array:
+    """How much the rounding of the coordinates moves the loss at a minimum."""
+    return ((jnp.finfo(x.dtype).eps * x / at.scales) ** 2).sum()
+
+
+def _ran_away(x: Array, at: Probed, first: Array) -> Array:
+    """Whether a run stopped only at the edge of the loss's domain or of the floats, or in a spike too thin for them."""
+    info = jnp.finfo(x.dtype)
+    spike = (at.loss < -2 * jnp.abs(first)) & (_coarseness(x, at) > info.eps**0.5 * -at.loss)
+    underflow = (jnp.abs(x) > info.max**0.45) & (at.gradient == 0)
+    return ~at.sound | spike | (underflow.any() | (jnp.abs(at.loss) > info.eps * info.max))
 
 
 @compiled()
@@ -90,7 +107,7 @@ def begin(data: Data) -> State:
     zero, none = jnp.zeros_like(x[0]), jnp.int32(0)
     at, memory = unknown(x), _recursion(len(x)).init(x)
     memory = memory._replace(weights_memory=memory.weights_memory.astype(x.dtype))
-    return State(x, at, memory, none, zero, zero, none, none, jnp.bool_(False), jnp.int32(RUNNING))
+    return State(x, at, memory, zero, none, zero + jnp.inf, zero, none, none, jnp.bool_(False), jnp.int32(RUNNING))
 
 
 def params_of(state: State, data: Data) -> Any:
@@ -106,15 +123,19 @@ class Step:
         function, x, eps = self.objective.flat(data)[2], state.x, jnp.finfo(state.x.dtype).eps
         periods = state.steps // FIRST_RESCALING
         due = (state.steps % FIRST_RESCALING == 0) & (periods & (periods - 1) == 0)
-        at = probe(function, x, state.at, (state.status == RUNNING) & (state.stopped | due))
+        wanted = (state.status == RUNNING) & (state.stopped | due)
+        # While other coordinates make progress, one that hardly matters yet must not be flung onto a plateau.
+        at = probe(function, x, state.at, wanted, jnp.where(state.stopped, jnp.inf, jnp.maximum(jnp.abs(x), 1)))
+        # Nor should a step change the root of a variance by much more than itself.
+        roots = wanted & (ravel_pytree(data.constrain._each("kinds"))[0] == ROOT) & (x * at.gradient != 0)
+        at = at._replace(scales=jnp.fmin(at.scales, jnp.where(roots, jnp.sqrt(jnp.abs(x / at.gradient)), jnp.inf)))
 
-        rounding = jnp.maximum(eps * jnp.abs(at.loss) + ((eps * x / at.scales) ** 2).sum(), jnp.finfo(x.dtype).tiny / eps)
+        first = jnp.where(state.steps == 0, at.loss, state.first)
+        rounding = jnp.maximum(eps * jnp.abs(at.loss) + _coarseness(x, at), jnp.finfo(x.dtype).tiny / eps)
         noise = jnp.maximum(rounding, self.tol or 0)
-        promised = ((at.gradient * at.scales) ** 2).sum() / 2
-        over = state.stopped & (state.gained <= HIDDEN * rounding + noise)
-        within = jnp.maximum(jnp.abs(x).max(), jnp.abs(at.loss)) < eps * jnp.finfo(x.dtype).max
-        verdict = jnp.where((promised <= rounding / eps**0.5 + noise) & at.sound & within, CONVERGED, STUCK)
-        status = jnp.where((state.status == RUNNING) & over, verdict, state.status).astype(jnp.int32)
+        over = (state.status == RUNNING) & state.stopped & (state.gained <= HIDDEN * rounding + noise)
+        level = ((at.gradient * at.scales) ** 2).sum() / 2 <= rounding / eps**0.5 + noise
+        status = jnp.where(over, jnp.where(level & ~_ran_away(x, at, first), CONVERGED, STUCK), state.status)
 
         memory = _rescaled(state.memory, at.scales / jnp.where(state.steps == 0, at.scales, state.at.scales))
         memory = select(state.stopped, jax.tree.map(jnp.zeros_like, memory), memory)
@@ -132,6 +153,7 @@ class Step:
             jnp.where(taken, x + step, x),
             at._replace(loss=at.loss - gain, gradient=jnp.where(taken, gradient, at.gradient)),
             remembered,
+            first,
             state.steps + 1,
             jnp.where(state.stopped, 0, state.gained) + gain,
             jnp.where(recent > noise, 0, recent),
@@ -141,4 +163,10 @@ class Step:
             status,
         )
         finite = jnp.isfinite(at.gradient).all()
-        return Update(jnp.where(finite, at.loss, jnp.nan), new, jnp.full_like(gain, jnp.inf), jnp.int32(0), state.status != RUNNING)
+        return Update(
+            jnp.where(finite, at.loss, jnp.nan),
+            new,
+            jnp.full_like(gain, jnp.inf),
+            jnp.int32(0),
+            state.status != RUNNING,
+        )

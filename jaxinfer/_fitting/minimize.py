@@ -12,7 +12,7 @@ from jax.flatten_util import ravel_pytree
 
 from jaxinfer import _inputs
 from jaxinfer._fitting import curvature, gradient, lbfgs
-from jaxinfer._fitting.driver import Fit, Schedule, iterate, schedule, warn_unless_converged, with_result
+from jaxinfer._fitting.driver import PATIENCE, Fit, Schedule, iterate, schedule, warn_unless_converged, with_result
 from jaxinfer._fitting.early_stopping import Watched
 from jaxinfer._fitting.objective import Data, Objective, anchor_of, count_rows, in_batch, loss_at, prepare
 from jaxinfer._numerics.compile import compiled
@@ -20,6 +20,8 @@ from jaxinfer._numerics.implicit import at_root, differentiated_as
 
 # An optimizer that ends above its lowest loss by this share of what it had gained has diverged, not stalled.
 RELAPSE = 0.05
+# L-BFGS overfits within a few steps, after which a held-out loss has new lows only by chance.
+LBFGS_PATIENCE = 10
 
 
 @dataclasses.dataclass(frozen=True)
@@ -70,7 +72,7 @@ def search(
         # The number of observations is not known. The default tolerance follows a loss in small units.
         params_of, count = _descended, jnp.minimum(jnp.abs(first), 1) if plan.tol is None else 1
     if held_out is not None:
-        step = Watched(step, params_of, held_out[0])
+        step = Watched(step, params_of, held_out[0], LBFGS_PATIENCE if optimizer is None else PATIENCE)
         start, arguments = step.begin(start, held_out[1]), (arguments, data, held_out[1])
     fit = iterate(step, [start], arguments, count, plan._replace(warn=False))
     state = fit.params if held_out is None else fit.params.inner
@@ -157,7 +159,10 @@ def minimize(
         >>> print(f"{fit.params.mean[0]:.2f} {fit.params.variance[0]:.2f}")
         1003.00 5.00
     """
-    plan, batch_size = schedule("minimize", max_iters, tol, progress), gradient.check_options(optimizer, batch_size, key)
+    plan, batch_size = (
+        schedule("minimize", max_iters, tol, progress),
+        gradient.check_options(optimizer, batch_size, key),
+    )
     objective, data = prepare(loss_fn, params, args, frozen, batch_size=batch_size)
     method = search if optimizer is not None and plan.tol == 0 else search_implicitly
     fit, reason = method(objective, data, plan, optimizer, batch_size, key)

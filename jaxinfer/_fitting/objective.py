@@ -94,11 +94,20 @@ def loss_at(objective: Objective, params: Any, data: Data) -> Array:
 
 def _is_array(x: Any) -> bool:
     """Python's integers are static, so that they may be sizes."""
-    return hasattr(x, "__array__") or isinstance(x, jax.Array | list) or (isinstance(x, numbers.Real) and not isinstance(x, int))
+    return (
+        hasattr(x, "__array__")
+        or isinstance(x, jax.Array | list)
+        or (isinstance(x, numbers.Real) and not isinstance(x, int))
+    )
 
 
 def prepare(
-    loss_fn: Any, params: Any, args: tuple[Any, ...], frozen: str | Iterable[str], singular: bool = False, batch_size: int | None = None
+    loss_fn: Any,
+    params: Any,
+    args: tuple[Any, ...],
+    frozen: str | Iterable[str],
+    singular: bool = False,
+    batch_size: int | None = None,
 ) -> tuple[Objective, Data]:
     """Check the arguments of `minimize` or `laplace`."""
     function = as_static("loss_fn", loss_fn)
@@ -119,7 +128,9 @@ def prepare(
         shapes.append(in_batch(data, np.zeros(batch_rows(count_rows(data), batch_size), int)).arrays)
 
     # Derivative rules and the driver see only arguments, so traced values that the function captures become ones.
-    trace = jax.make_jaxpr(lambda params, arrays: loss_at(objective, params, data._replace(constrain=None, arrays=arrays)))
+    trace = jax.make_jaxpr(
+        lambda params, arrays: loss_at(objective, params, data._replace(constrain=None, arrays=arrays))
+    )
     traces = {_shapes(arrays): trace(anchor_of(data), arrays) for arrays in shapes}
     captured = {shapes: list(traced.consts) for shapes, traced in traces.items()}
     if not _inputs.is_traced(captured):

@@ -36,10 +36,15 @@ def unknown(x: Array) -> Probed:
 
 def _level(loss: Array) -> Array:
     info = jnp.finfo(loss.dtype)
-    return VISIBLE * info.eps**0.5 * jnp.finfo(jnp.float32).eps ** 0.5 * jnp.where(loss == 0, 1, jnp.maximum(jnp.abs(loss), info.tiny**0.5))
+    return (
+        VISIBLE
+        * info.eps**0.5
+        * jnp.finfo(jnp.float32).eps ** 0.5
+        * jnp.where(loss == 0, 1, jnp.maximum(jnp.abs(loss), info.tiny**0.5))
+    )
 
 
-def probe(function: Callable[[Array], Array], x: Array, known: Probed, wanted: Array) -> Probed:
+def probe(function: Callable[[Array], Array], x: Array, known: Probed, wanted: Array, widest: Array) -> Probed:
     """Measure the scales at `x` if that is `wanted`, starting from the `known` ones; zeros stand for none."""
     count, eps = min(len(x), PROBES), jnp.finfo(x.dtype).eps
 
@@ -59,12 +64,15 @@ def probe(function: Callable[[Array], Array], x: Array, known: Probed, wanted: A
         response = jnp.where(jnp.isfinite(loss), (gradient - center[1]) * widths / level, jnp.nan)
         squares += jnp.where(central, 0, response**2 / (1 if len(x) <= PROBES else count))
         # Where the loss is straight, its slope sets a width with which a step would bring about the loss's own size.
-        size = jnp.maximum(jnp.sqrt(squares), (center[1] * widths / level) ** 2 * level / jnp.where(center[0] == 0, 1, 4 * jnp.abs(center[0])))
-        change = jnp.clip(jnp.where(size == 0, 1, lax.rsqrt(size)), 1 / LARGEST_CHANGE, LARGEST_CHANGE)
+        size = jnp.maximum(
+            jnp.sqrt(squares),
+            (center[1] * widths / level) ** 2 * level / jnp.where(center[0] == 0, 1, 4 * jnp.abs(center[0])),
+        )
+        change = jnp.clip(jnp.where(size == 0, 1, lax.rsqrt(size)), eps, LARGEST_CHANGE)
         change = jnp.where(jnp.isnan(change), 1 / (2 * SETTLED), change)
         guess = jnp.where(known.scales > 0, known.scales * jnp.sqrt(level), 1e-3 * jnp.where(x == 0, 1, jnp.abs(x)))
-        wished = jnp.where(central, guess, jnp.where(last, widths * change, widths))
-        new = jnp.maximum(wished, 8 * eps * jnp.abs(x))
+        wished = jnp.minimum(jnp.where(central, guess, jnp.where(last, widths * change, widths)), widest)
+        new = jnp.maximum(jnp.maximum(wished, jnp.where(central, 0, widths / LARGEST_CHANGE)), 8 * eps * jnp.abs(x))
         settled = last & (jnp.maximum(new / widths, widths / new) < SETTLED).all()
         found = Probed(*center, wished / jnp.sqrt(level), found.rounds + last, jnp.isfinite(squares).all())
         done = settled | (found.rounds >= MOST_ROUNDS) | ~jnp.isfinite(center[0])

@@ -20,13 +20,17 @@ def _blocks(function: Callable[..., Any], *rows: Array) -> Blocks:
     """What does not depend on the row, such as the curvature of a Gaussian, is computed once for a block."""
 
     def sizes(count: int) -> list[int]:
-        traced = jax.make_jaxpr(jax.vmap(function))(*(jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype) for x in rows))
+        traced = jax.make_jaxpr(jax.vmap(function))(
+            *(jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype) for x in rows)
+        )
         return [math.prod(getattr(value.aval, "shape", ())) for step in traced.eqns for value in step.outvars]
 
     # Arrays of which each row has its own are those whose size has this prime factor.
     prime = 1009
     width = max([size // prime for size in sizes(prime) if size % prime == 0] + [math.prod(x.shape[1:]) for x in rows])
-    return Blocks.of_at_most(len(rows[0]), max((ACCELERATOR_ENTRIES if on_accelerator() else ENTRIES) // width, FEWEST_ROWS))
+    return Blocks.of_at_most(
+        len(rows[0]), max((ACCELERATOR_ENTRIES if on_accelerator() else ENTRIES) // width, FEWEST_ROWS)
+    )
 
 
 def map_rows(function: Callable[..., Any], *rows: Array) -> Any:

@@ -35,7 +35,8 @@ class SparseTransitions(Replaceable):
 
     def _structure(self) -> dict[str, _charts.Chart | str]:
         return dict.fromkeys(
-            (name for name, _, _ in declared(self)), "it is a part of sparse transitions, which only markov.fit estimates"
+            (name for name, _, _ in declared(self)),
+            "it is a part of sparse transitions, which only markov.fit estimates",
         )
 
 

@@ -28,7 +28,9 @@ class Density:
 def accept(log_density: Any, params: Any, x: Any, sample_weight: Any = None) -> tuple[Density, Any, Table]:
     """Bring the rows and the floats among `params` to one dtype."""
     density, (leaves, structure) = Density(as_static("log_density", log_density)), as_pytree(params)
-    floats = {str(i): x for i, x in enumerate(leaves) if jnp.issubdtype(_inputs.as_array("params", x).dtype, jnp.floating)}
+    floats = {
+        str(i): x for i, x in enumerate(leaves) if jnp.issubdtype(_inputs.as_array("params", x).dtype, jnp.floating)
+    }
     table, floats = _tables.accept(x, None, sample_weight, **floats)
     leaves = [floats[str(i)] if str(i) in floats else _inputs.as_array("params", x) for i, x in enumerate(leaves)]
     return density, jax.tree.unflatten(structure, leaves), table

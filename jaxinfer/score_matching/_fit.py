@@ -23,6 +23,8 @@ Method = Literal["exact", "sliced", "denoising"]
 
 # The default noise, as a share of each feature's standard deviation. It adds 1% to the variance that is learnt.
 NOISE = 0.1
+# A loss has run away if it is this many times that of independent Gaussians, and in effect from so few rows.
+DEEP, HANDFUL = 20, 8
 # An objective has no minimum if this share of its slope lies along directions in which it is straight.
 UNBOUNDED = 0.01
 
@@ -40,10 +42,24 @@ class _Training:
         return self.loss(params, x, weights, key, jnp.stack(stds) if stds else None)
 
 
+def _variances(table: Table) -> Array:
+    weights = shares(table)[:, None]
+    return (weights * (table.x - (weights * table.x).mean(0)) ** 2).mean(0)
+
+
+@compiled("loss")
+def _is_spiked(loss: Loss, params: Any, table: Table, key: Any) -> Array:
+    """Whether the objective is far below a Gaussian's only because of sharp peaks at a handful of rows."""
+    params, table = lax.stop_gradient((params, table))
+    terms = shares(table) * loss.terms(params, table.x, key)
+    gains = jnp.minimum(terms, 0) / terms.min()
+    rows = gains.sum() ** 2 / (gains**2).sum()
+    return (terms.mean() < -DEEP * (0.5 / _variances(table)).sum()) & (rows < min(HANDFUL, len(terms) / 2))
+
+
 @compiled()
 def _default_noise(table: Table) -> Array:
-    weights = shares(table)[:, None]
-    spread = jnp.sqrt((weights * (table.x - (weights * table.x).mean(0)) ** 2).mean(0))
+    spread = jnp.sqrt(_variances(table))
     return lax.stop_gradient(NOISE * jnp.where(spread > 0, spread, spread.max()))
 
 
@@ -78,7 +94,7 @@ def fit(
         optimizer: Any optax optimizer; by default that of `jaxinfer.minimize`.
         batch_size: With an `optimizer`, a step is one pass over the rows in shuffled batches.
         validation_data: `(M, D)`. The result is the parameters with the lowest objective on these rows, and the fit has
-            also converged once 50 steps bring no new low. `loss` is still that on `x`.
+            also converged once 10 steps, or 50 of an `optimizer`, bring no new low. `loss` is still that on `x`.
         num_slices: For `"sliced"`.
         noise_std: For `"denoising"`; by default a tenth of each feature's standard deviation.
         sample_weight: `(N,)`.
@@ -101,7 +117,7 @@ def fit(
     loss = Loss(density, method, _inputs.as_count("num_slices", num_slices))
 
     def on(rows: Table, batch_size: int | None) -> tuple[Objective, Data]:
-        args = rows.x, compiled()(shares)(rows), np.arange(len(rows.x), dtype=np.int32), noise_key, stds
+        args = rows.x, shares(rows), np.arange(len(rows.x), dtype=np.int32), noise_key, stds
         return prepare(_Training(loss, len(rows.x)), params, args, frozen, batch_size=batch_size)
 
     held_out = None
@@ -115,7 +131,10 @@ def fit(
     else:
         result, reason = minimize.search(objective, data, plan, optimizer, batch_size, key, held_out)
     minimize.check_start("the objective of log_density", objective, data, result)
+    spiked = method != "denoising" and _is_spiked(loss, result.params, table, noise_key)
+    result = result._replace(converged=result.converged & ~jnp.asarray(spiked))
     if not _inputs.is_traced((result, data)):
+        reason = "its loss has run away, into sharp peaks at a few rows" if spiked else reason
         advice = "the loss of a flexible density can fall without end, which validation_data stops"
         warn_unless_converged(plan, result, f"{reason or 'raise max_iters, or tol'}; {advice}")
     return result

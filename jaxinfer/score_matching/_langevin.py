@@ -13,7 +13,7 @@ from jaxinfer.score_matching._losses import LogDensity
 
 # The steps come in stages. The first ones each refine the shape of the proposals, and up to the second figure each
 # chain tunes their size. The rest change nothing, and so leave the density exactly invariant.
-SHAPING, TUNING, STAGES = 8, 10, 20
+SHAPING, TUNING, STAGES = 20, 25, 50
 # The best rate of acceptance for Langevin proposals in many dimensions.
 ACCEPTANCE = 0.574
 
@@ -33,8 +33,10 @@ def _reshaped(shape: Array, responses: Array, moves: Array, count: int) -> Array
     squares, size = jnp.diag(responses), len(shape)
     units = jnp.where(squares > 0, lax.rsqrt(squares), 0)
     values, vectors = jnp.linalg.eigh(units[:, None] * responses * units)
-    values = jnp.maximum(values, 1e-4) + size / count
-    stretch = jnp.where(moves > 0, jnp.clip((moves / squares) ** 0.25, 1e-3, 1e3), 1)
+    values = jnp.maximum(values / values.max(), 1e-4) + size / count
+    # The stiffest direction keeps the steps that were tuned to it, and so does one in which nothing responds.
+    stretch = jnp.sqrt(jnp.sqrt(moves) * units)
+    stretch = jnp.clip(stretch / jnp.where(squares > 0, stretch, jnp.inf).min(), 1, 1e3)
     return (shape * stretch) @ (vectors * values**-0.25) @ vectors.T
 
 
@@ -45,30 +47,39 @@ def _sample(key: Array, density: Density, params: Any, x: Array, length: int) ->
 
     def stage(state: tuple[_Chains, Array], index: Array) -> tuple[tuple[_Chains, Array], None]:
         chains, shape = state
-        rate = jnp.where(index < SHAPING + 1, 1.0, jnp.where(index < TUNING, 0.1, 0.0)).astype(dtype)
+        rate = jnp.where(index < SHAPING, 1.0, jnp.where(index < TUNING, 0.2, 0.0)).astype(dtype)
 
         def step(loop: tuple[_Chains, Array, Array], key: Array) -> tuple[tuple[_Chains, Array, Array], None]:
             (now, responses, moves), keys = loop, jax.random.split(key)
-            noise, (draw, jitter) = jax.random.normal(keys[0], x.shape, dtype), jax.random.uniform(keys[1], (2, count), dtype)
+            noise, (draw, jitter) = (
+                jax.random.normal(keys[0], x.shape, dtype),
+                jax.random.uniform(keys[1], (2, count), dtype),
+            )
             # A size that varies at random frees a chain from a place that is too steep for the usual one.
-            width, slope = (now.size * (0.2 + jitter))[:, None], now.score @ shape
+            width, slope = (now.size * (0.05 + 1.5 * jitter))[:, None], now.score @ shape
             move = width * (noise + width / 2 * slope)
             proposal = now.x + move @ shape.T
             value, score = evaluate(proposal)
             back = noise + width / 2 * (slope + score @ shape)
-            log_ratio = value - now.value + ((noise - back) * (noise + back)).sum(1) / 2
+            # Far from the mode, rounding hides the change of the density. While nothing need be exact, slopes tell it.
+            rise, by_slopes = value - now.value, ((now.score + score) * (proposal - now.x)).sum(1) / 2
+            hidden = (index < SHAPING) & (jnp.abs(rise - by_slopes) < jnp.finfo(dtype).eps ** 0.5 * jnp.abs(now.value))
+            log_ratio = jnp.where(hidden, by_slopes, rise) + ((noise - back) * (noise + back)).sum(1) / 2
             chance = jnp.where(jnp.isfinite(log_ratio), jnp.exp(jnp.minimum(log_ratio, 0)), 0)
             taken = draw < chance
             new = (jnp.where(taken, a.T, b.T).T for a, b in zip((proposal, value, score), now, strict=False))
-            response, move = (jnp.where(taken[:, None], change / width, 0) for change in ((score - now.score) @ shape, move))
-            tuned = now.size * jnp.exp(rate * (chance - ACCEPTANCE))
+            reach = jnp.linalg.norm(move, axis=1, keepdims=True)
+            response, move = (jnp.where(taken[:, None], v / reach, 0) for v in ((score - now.score) @ shape, move))
+            tuned = now.size * jnp.exp(rate * (jnp.where(index < SHAPING, chance, chance.mean()) - ACCEPTANCE))
             return (_Chains(*new, tuned), responses + response.T @ response, moves + (move**2).sum(0)), None
 
         start = chains, jnp.zeros_like(shape), jnp.zeros_like(shape[0])
         (chains, *sums), _ = lax.scan(step, start, jax.random.split(jax.random.fold_in(key, index), length))
         reshaped = _reshaped(shape, sums[0], sums[1], count * length)
-        changed = (index < SHAPING) & sums[1].any() & jnp.isfinite(reshaped).all()
-        return (chains._replace(size=jnp.where(changed, 1, chains.size)), jnp.where(changed, reshaped, shape)), None
+        shape = jnp.where((index < SHAPING) & jnp.isfinite(reshaped).all(), reshaped, shape)
+        # A chain's own size depends on where it is, and would keep it there for long. So in the end all share one.
+        shared = jnp.exp(jnp.log(chains.size).mean())
+        return (chains._replace(size=jnp.where(index < SHAPING - 1, chains.size / shared, 1)), shape * shared), None
 
     start = _Chains(x, *evaluate(x), jnp.ones(count, dtype))
     # The first proposals have the spread of the points, or failing that their size.
@@ -88,7 +99,7 @@ def sample(key: Array, log_density: LogDensity, params: Any, initial_points: Any
         log_density: `(params, point)` to a scalar; `-inf` outside the support.
         params: Any pytree.
         initial_points: `(N, D)`.
-        num_steps: Of each chain, rounded up to a multiple of 20.
+        num_steps: Of each chain, rounded up to a multiple of 50.
 
     Returns:
         The last points, `(N, D)`.

@@ -37,6 +37,7 @@ def _denoising(density: Density, held: tuple[Any, Array], point: Array, noise: A
     return ((psi + noises / std) ** 2).sum() / 4
 
 
+@compiled()
 def shares(table: Table) -> Array:
     """The weights, scaled to a mean of one."""
     weights = table.checked_weights
@@ -51,17 +52,23 @@ class Loss:
     method: str = "exact"
     num_slices: int = 1
 
-    def __call__(self, params: Any, x: Array, weights: Array, key: Any = None, noise_std: Any = None) -> Array:
-        term: Callable[..., Array]
+    def _parts(self, params: Any, x: Array, key: Any, noise_std: Any) -> tuple[Callable[..., Array], Any, list[Array]]:
+        """A row's term, what it takes for all rows, and what for each."""
         if self.method == "exact":
-            term, held, rows = _exact, params, [x]
-        elif self.method == "sliced":
+            return functools.partial(_exact, self.density), params, [x]
+        if self.method == "sliced":
             signs = jax.random.rademacher(key, (len(x), self.num_slices, x.shape[1]), x.dtype)
-            term, held, rows = _along, params, [x, signs / self.num_slices**0.5]
-        else:
-            std = jnp.where(noise_std > 0, noise_std, jnp.nan)
-            term, held, rows = _denoising, (params, std), [x, jax.random.normal(key, x.shape, x.dtype)]
-        return sum_rows(functools.partial(term, self.density), held, spoiled(weights, x), *rows) / len(x)
+            return functools.partial(_along, self.density), params, [x, signs / self.num_slices**0.5]
+        held = params, jnp.where(noise_std > 0, noise_std, jnp.nan)
+        return functools.partial(_denoising, self.density), held, [x, jax.random.normal(key, x.shape, x.dtype)]
+
+    def __call__(self, params: Any, x: Array, weights: Array, key: Any = None, noise_std: Any = None) -> Array:
+        term, held, rows = self._parts(params, x, key, noise_std)
+        return sum_rows(term, held, spoiled(weights, x), *rows) / len(x)
+
+    def terms(self, params: Any, x: Array, key: Any) -> Array:
+        term, held, rows = self._parts(params, x, key, None)
+        return map_rows(functools.partial(term, held), *rows)
 
 
 @compiled("objective")

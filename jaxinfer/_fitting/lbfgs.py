@@ -24,6 +24,8 @@ from jaxinfer._numerics.loops import select
 # The steps that are remembered: as many as there are coordinates, within these limits.
 LEAST_MEMORY, MOST_MEMORY = 10, 30
 MOST_TRIALS = 25
+# A step is aimed to grow the root of a variance to at most this many times its present or its first size.
+GROWTH = 2.5
 # The scales are measured again after this many steps, and then whenever the count has doubled.
 FIRST_RESCALING = 16
 # A change of the loss within this many rounding errors is not trusted.
@@ -120,15 +122,16 @@ class Step:
     tol: float | None
 
     def __call__(self, state: State, data: Data) -> Update:
-        function, x, eps = self.objective.flat(data)[2], state.x, jnp.finfo(state.x.dtype).eps
+        (start, _, function), x, eps = self.objective.flat(data), state.x, jnp.finfo(state.x.dtype).eps
         periods = state.steps // FIRST_RESCALING
         due = (state.steps % FIRST_RESCALING == 0) & (periods & (periods - 1) == 0)
         wanted = (state.status == RUNNING) & (state.stopped | due)
         # While other coordinates make progress, one that hardly matters yet must not be flung onto a plateau.
         at = probe(function, x, state.at, wanted, jnp.where(state.stopped, jnp.inf, jnp.maximum(jnp.abs(x), 1)))
         # Nor should a step change the root of a variance by much more than itself.
-        roots = wanted & (ravel_pytree(data.constrain._each("kinds"))[0] == ROOT) & (x * at.gradient != 0)
-        at = at._replace(scales=jnp.fmin(at.scales, jnp.where(roots, jnp.sqrt(jnp.abs(x / at.gradient)), jnp.inf)))
+        is_root = ravel_pytree(data.constrain._each("kinds"))[0] == ROOT
+        reach = jnp.where(is_root & (x != 0), jnp.abs(x), jnp.inf)
+        at = at._replace(scales=jnp.fmin(at.scales, jnp.where(wanted, jnp.sqrt(reach / jnp.abs(at.gradient)), jnp.inf)))
 
         first = jnp.where(state.steps == 0, at.loss, state.first)
         rounding = jnp.maximum(eps * jnp.abs(at.loss) + _coarseness(x, at), jnp.finfo(x.dtype).tiny / eps)
@@ -141,6 +144,9 @@ class Step:
         memory = select(state.stopped, jax.tree.map(jnp.zeros_like, memory), memory)
         change, remembered = _recursion(len(x)).update(at.gradient * at.scales, memory, x / at.scales)
         direction = -at.scales * jnp.where(memory.count == 0, at.gradient * at.scales, change)
+        bound = GROWTH * jnp.maximum(reach, jnp.abs(start))
+        clipped = jnp.clip(direction, -bound - x, bound - x)
+        direction = jnp.where(at.gradient @ clipped < 0, clipped, direction)
         usable = (status == RUNNING) & (at.gradient @ direction < 0) & jnp.isfinite(direction).all()
         step, rise, gradient = _search(function, x, at, jnp.where(usable, direction, 0))
         taken = usable & (rise < 0) & (x + step != x).any()

@@ -8,10 +8,10 @@ import sys
 
 import jax
 
-from bench import ar, hmm, latent, lgssm, markov, regression
+from bench import ar, estimation, hmm, latent, lgssm, markov, regression
 from bench.harness import measure
 
-SUITES = (lgssm, hmm, markov, ar, regression, latent)
+SUITES = (lgssm, hmm, markov, ar, regression, latent, estimation)
 
 
 def main() -> None:

@@ -1,6 +1,7 @@
 """The jobs for score matching and `minimize`."""
 
 import functools
+import itertools
 import re
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -50,7 +51,7 @@ def _score_job(seed: int, peers: str, name: str, rows: int, *widths: int) -> Job
         def draw(*shape: int) -> Any:
             return jnp.asarray(rng.normal(size=shape) / shape[0] ** 0.5, np.float32)
 
-        params = [*((draw(a, b), draw(b)) for a, b in zip(widths, widths[1:], strict=False)), draw(widths[-1])]
+        params = [*((draw(a, b), draw(b)) for a, b in itertools.pairwise(widths)), draw(widths[-1])]
         x = draw(rows, widths[0]) * rows**0.5
 
         def contender(loss: Callable[..., Any]) -> Contender:

@@ -42,7 +42,9 @@ def measure(function: Callable[[Array], Array], x: Array, kinds: Array) -> Curva
     size, eps, idle = len(x), jnp.finfo(x.dtype).eps, kinds == _charts.IDLE
     eye = jnp.eye(size, dtype=x.dtype)
 
-    def one_pass(loop: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], tuple[Array, ...]]:
+    def one_pass(
+        loop: tuple[Array, Array], index: Array
+    ) -> tuple[tuple[Array, Array], tuple[Array, Array, Array, Array, Array]]:
         point, basis = loop
         products = lax.map(lambda v: _product(function, point, v), basis.T, batch_size=min(size, TOGETHER))
         hessian = (products + idle * basis.T) @ basis

@@ -72,10 +72,9 @@ class Constrain(Replaceable):
 
     def _accept(self, free: Any) -> Any:
         expected = _free.eval_shape(self)  # type: ignore[attr-defined]
-        if jax.tree.structure(free) != jax.tree.structure(expected):
-            raise ValueError(
-                f"free must have the structure {jax.tree.structure(expected)}, but got {jax.tree.structure(free)}"
-            )
+        got: Any = jax.tree.structure(free)
+        if got != jax.tree.structure(expected):
+            raise ValueError(f"free must have the structure {jax.tree.structure(expected)}, but got {got}")
         names = [name for name, chart in zip(self.names, self.charts, strict=True) if chart]
         for name, x, like in zip(names, jax.tree.leaves(free), jax.tree.leaves(expected), strict=True):
             hint = "; map draws with jax.vmap(constrain)"

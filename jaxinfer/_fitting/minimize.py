@@ -60,6 +60,9 @@ def search(
 ) -> tuple[Fit, str | None]:
     """The fit, without a warning; and if it is concrete, what to say should it not have converged."""
     step: Any
+    start: Any
+    arguments: Any
+    count: Any
     params_of: Callable[[Any, Data], Any]
     if optimizer is None:
         data, step = data._replace(constrain=data.constrain._closed()), lbfgs.Step(objective, plan.tol)

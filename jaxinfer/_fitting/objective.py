@@ -128,9 +128,7 @@ def prepare(
         shapes.append(in_batch(data, np.zeros(batch_rows(count_rows(data), batch_size), int)).arrays)
 
     # Derivative rules and the driver see only arguments, so traced values that the function captures become ones.
-    trace = jax.make_jaxpr(
-        lambda params, arrays: loss_at(objective, params, data._replace(constrain=None, arrays=arrays))
-    )
+    trace = jax.make_jaxpr(lambda params, arrays: loss_at(objective, params, data._replace(arrays=arrays)))
     traces = {_shapes(arrays): trace(anchor_of(data), arrays) for arrays in shapes}
     captured = {shapes: list(traced.consts) for shapes, traced in traces.items()}
     if not _inputs.is_traced(captured):

@@ -13,7 +13,7 @@ from jax.custom_derivatives import SymbolicZero
 from jaxinfer._numerics.blocks import Blocks, on_accelerator
 
 # The largest array of a block has about this many numbers. A function and its gradient hold dozens of them.
-ENTRIES, ACCELERATOR_ENTRIES, FEWEST_ROWS = 2**16, 2**24, 8
+ENTRIES, ACCELERATOR_ENTRIES, FEWEST_ROWS = 2**17, 2**24, 8
 
 
 def _blocks(function: Callable[..., Any], *rows: Array) -> Blocks:
@@ -39,7 +39,7 @@ def map_rows(function: Callable[..., Any], *rows: Array) -> Any:
 
 
 def sum_rows(function: Callable[..., Array], held: Any, weights: Array, *rows: Array) -> Array:
-    """The weighted sum of the scalars `function(held, *row)`. One pass gives it together with its gradient in `held`."""
+    """The weighted sum of the scalars `function(held, *row)`. One pass gives it with its gradient in `held`."""
     leaves, structure = jax.tree.flatten(held)
     first = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in rows]
     # What the function captures becomes an argument, since a derivative rule sees nothing else.

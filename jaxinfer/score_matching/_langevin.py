@@ -43,7 +43,7 @@ def _reshaped(shape: Array, responses: Array, moves: Array, count: int) -> Array
 @compiled("density", "length")
 def _sample(key: Array, density: Density, params: Any, x: Array, length: int) -> Array:
     evaluate = jax.vmap(jax.value_and_grad(lambda point: density(params, point)))
-    (count, size), dtype = x.shape, x.dtype
+    count, dtype = len(x), x.dtype
 
     def stage(state: tuple[_Chains, Array], index: Array) -> tuple[tuple[_Chains, Array], None]:
         chains, shape = state
@@ -71,7 +71,7 @@ def _sample(key: Array, density: Density, params: Any, x: Array, length: int) ->
             reach = jnp.linalg.norm(move, axis=1, keepdims=True)
             response, move = (jnp.where(taken[:, None], v / reach, 0) for v in ((score - now.score) @ shape, move))
             tuned = now.size * jnp.exp(rate * (jnp.where(index < SHAPING, chance, chance.mean()) - ACCEPTANCE))
-            return (_Chains(*new, tuned), responses + response.T @ response, moves + (move**2).sum(0)), None
+            return (_Chains._make([*new, tuned]), responses + response.T @ response, moves + (move**2).sum(0)), None
 
         start = chains, jnp.zeros_like(shape), jnp.zeros_like(shape[0])
         (chains, *sums), _ = lax.scan(step, start, jax.random.split(jax.random.fold_in(key, index), length))

@@ -1,7 +1,7 @@
 """The inverse Hessian of a loss at its minimum, which may be badly scaled, badly conditioned, or flat in places."""
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -42,9 +42,7 @@ def measure(function: Callable[[Array], Array], x: Array, kinds: Array) -> Curva
     size, eps, idle = len(x), jnp.finfo(x.dtype).eps, kinds == _charts.IDLE
     eye = jnp.eye(size, dtype=x.dtype)
 
-    def one_pass(
-        loop: tuple[Array, Array], index: Array
-    ) -> tuple[tuple[Array, Array], tuple[Array, Array, Array, Array, Array]]:
+    def one_pass(loop: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], Any]:
         point, basis = loop
         products = lax.map(lambda v: _product(function, point, v), basis.T, batch_size=min(size, TOGETHER))
         hessian = (products + idle * basis.T) @ basis
@@ -58,7 +56,8 @@ def measure(function: Callable[[Array], Array], x: Array, kinds: Array) -> Curva
         volume = jnp.log(units * lengths).sum()
         return (jnp.where(index == 1, x + nudge, x), axes * lengths), (axes * lengths, values, diagonal, units, volume)
 
-    _, (bases, values, diagonals, units, volumes) = lax.scan(one_pass, (x, eye), jnp.arange(3))
+    passes: Any = lax.scan(one_pass, (x, eye), jnp.arange(3))[1]
+    bases, values, diagonals, units, volumes = passes
     basis, held = bases[1], jnp.abs(diagonals[2] - jnp.sign(values[1])) < 0.5
     lengths = jnp.linalg.norm(basis / units[0][:, None], axis=0)
     curved = held & (values[1] > 16 * eps) & (lengths < 0.01 / eps)

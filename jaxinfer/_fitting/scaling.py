@@ -16,7 +16,7 @@ from jaxinfer._numerics.loops import select
 
 # A round has this many probes: the coordinates themselves if they are so few, and else random signs.
 PROBES, MOST_ROUNDS = 4, 10
-# A round grows or shrinks a width by at most the first factor, and is the last if it changes none by more than the second.
+# A round changes a width by at most the first factor, and is the last if it changes none by more than the second.
 LARGEST_CHANGE, SETTLED = 1e3, 8.0
 # A probe should change the loss by this share of it, times the root of the precision: 3e-5 in float32.
 VISIBLE = 0.09

@@ -15,6 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinfer._numerics.factor import INDEFINITE
+
 # Kinds of coordinate. An idle one changes nothing, because it belongs to a zero that is kept.
 LINEAR, LOGARITHMIC, ROOT, IDLE = range(4)
 
@@ -173,7 +175,7 @@ def _diagonal(matrix: Array) -> Array:
 
 
 def _cholesky(cov: Array) -> Array:
-    """With a column of zeros for each pivot that rounding leaves nothing of."""
+    """With a column of zeros for each pivot that rounding leaves nothing of; NaN if it is indefinite."""
     size, cov = cov.shape[-1], (cov + cov.mT) / 2
     floors = jnp.finfo(cov.dtype).eps * _diagonal(cov)
 
@@ -183,7 +185,10 @@ def _cholesky(cov: Array) -> Array:
         column = jnp.where(gone | (jnp.arange(size) < j), 0, rest[..., j] / jnp.sqrt(jnp.where(gone, 1, pivot)))
         return rest - column[..., None] * column[..., None, :], column
 
-    return jnp.moveaxis(lax.scan(eliminate, cov, jnp.arange(size))[1], 0, -1)
+    rest, columns = lax.scan(eliminate, cov, jnp.arange(size))
+    scales = jnp.sqrt(_diagonal(lax.stop_gradient(cov)))
+    valid = jnp.abs(rest) <= INDEFINITE**0.5 * scales[..., None] * scales[..., None, :]
+    return jnp.where(valid.all((-2, -1), keepdims=True), jnp.moveaxis(columns, 0, -1), jnp.nan)
 
 
 @jax.jit

@@ -1,11 +1,12 @@
 """The inverse Hessian of a loss at its minimum, which may be badly scaled, badly conditioned, or flat in places."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.scipy.linalg import solve_triangular
 from jax.scipy.sparse.linalg import cg
 
 from jaxinfer import _charts
@@ -17,6 +18,8 @@ TOGETHER = 8
 DENSE = 256
 # Curvature that does not hold over this share of a standard error is none.
 NUDGE = 0.01
+# A point is no minimum if its Hessian, scaled to a unit diagonal, has an eigenvalue this far below zero.
+SADDLE = 0.01
 
 
 class Curvature(NamedTuple):
@@ -33,39 +36,70 @@ def _product(function: Callable[[Array], Array], x: Array, v: Array) -> Array:
     return jax.jvp(jax.grad(function), (x,), (v,))[1]
 
 
+def _projected(function: Callable[[Array], Array], x: Array, kinds: Array, basis: Array) -> Array:
+    """`basis.T @ hessian @ basis`, with unit curvature for idle coordinates."""
+    products = lax.map(lambda v: _product(function, x, v), basis.T, batch_size=min(len(x), TOGETHER))
+    return (products + jnp.where(kinds == _charts.IDLE, basis.T, 0)) @ basis
+
+
+class _Pass(NamedTuple):
+    axes: Array  # on which the Hessian is diagonal
+    values: Array  # that diagonal
+    units: Array
+
+
 def measure(function: Callable[[Array], Array], x: Array, kinds: Array) -> Curvature:
     """Three passes. The second is along the first's axes, and so resolves what cancellation hid from the first.
 
     The third is at a point nearby. Along a curved valley of equal losses, such as the rotations of a factor model, the
-    curvature is only that of the gradient left over, and so does not hold.
+    curvature is only that of the gradient left over, and so does not hold. None of this can be differentiated.
     """
-    size, eps, idle = len(x), jnp.finfo(x.dtype).eps, kinds == _charts.IDLE
-    eye = jnp.eye(size, dtype=x.dtype)
+    size, info = len(x), jnp.finfo(x.dtype)
 
-    def one_pass(loop: tuple[Array, Array], index: Array) -> tuple[tuple[Array, Array], Any]:
-        point, basis = loop
-        products = lax.map(lambda v: _product(function, point, v), basis.T, batch_size=min(size, TOGETHER))
-        hessian = (products + idle * basis.T) @ basis
-        diagonal = jnp.diag(hessian)
-        units = jnp.where((index == 0) & (jnp.abs(diagonal) > jnp.finfo(x.dtype).tiny), lax.rsqrt(jnp.abs(diagonal)), 1)
-        values, vectors = jnp.linalg.eigh(units[:, None] * hessian * units)
-        lengths = lax.rsqrt(jnp.maximum(jnp.abs(values), 16 * eps))
-        axes = (basis * units) @ vectors
-        nudge = NUDGE * (axes * (values > 0.5)) @ jnp.cos(1 + 2 * jnp.arange(size, dtype=x.dtype)) / size**0.5
-        nudge = jnp.where(kinds == _charts.LOGARITHMIC, jnp.clip(nudge, -NUDGE, NUDGE), nudge)
-        volume = jnp.log(units * lengths).sum()
-        return (jnp.where(index == 1, x + nudge, x), axes * lengths), (axes * lengths, values, diagonal, units, volume)
+    def lengths(values: Array) -> Array:
+        return lax.rsqrt(jnp.maximum(jnp.abs(values), 16 * info.eps))
 
-    passes: Any = lax.scan(one_pass, (x, eye), jnp.arange(3))[1]
-    bases, values, diagonals, units, volumes = passes
-    basis, held = bases[1], jnp.abs(diagonals[2] - jnp.sign(values[1])) < 0.5
-    lengths = jnp.linalg.norm(basis / units[0][:, None], axis=0)
-    curved = held & (values[1] > 16 * eps) & (lengths < 0.01 / eps)
-    saddle = (held & (values[1] < 0) & (lengths < 10)).any()
-    broken = jnp.where(jnp.isfinite(values[1]).all(), 0, jnp.nan).astype(x.dtype)
-    flat, root = basis / lengths * ~curved, basis * curved
-    root -= flat @ ((flat / units[0][:, None]).T @ (root / units[0][:, None]))
-    return Curvature(root + broken, flat, units[0], -2 * volumes[:2].sum(), saddle)
+    def one_pass(before: tuple[_Pass, Array], index: Array) -> tuple[tuple[_Pass, Array], _Pass]:
+        (axes, values, units), nudge = before
+        basis = axes * lengths(values)
+        hessian = _projected(function, jnp.where(index == 2, x + nudge, x), kinds, basis)
+        # What has no curvature to begin with is kept apart from the rest.
+        apart = (index == 2) & ((values <= 16 * info.eps) | (_norms(basis, units) > 0.01 / info.eps))
+        hessian = jnp.where(apart | apart[:, None], -1e3 * jnp.diag(apart).astype(x.dtype), hessian)
+        diagonal = jnp.abs(jnp.diag(hessian))
+        scales = jnp.where((index == 0) & (diagonal > info.tiny), lax.rsqrt(diagonal), 1)
+        values, vectors = jnp.linalg.eigh(scales[:, None] * hessian * scales)
+        found = _Pass((basis * scales) @ vectors, values, jnp.where(index == 0, scales, units))
+        mixed = jnp.where(values > 0.5, jnp.cos(1 + 2 * jnp.arange(size, dtype=x.dtype)), 0) / size**0.5
+        most = jnp.where(kinds == _charts.LOGARITHMIC, 1, jnp.abs(x))
+        return (found, jnp.where(index == 0, NUDGE * jnp.clip(found.axes @ mixed, -most, most), nudge)), found
+
+    ones = jnp.ones_like(x)
+    (last, _), passes = lax.scan(one_pass, (_Pass(jnp.diag(ones), ones, ones), ones), jnp.arange(3))
+    order, units = jnp.argsort(jnp.abs(last.values - 1) < 0.5), last.units[:, None]
+    axes, curved = last.axes[:, order], jnp.abs(last.values[order] - 1) < 0.5
+    flat = jnp.where(curved, 0, jnp.linalg.qr(axes / units)[0])
+    root = jnp.where(curved, axes, 0)
+    root -= units * (flat @ (flat.T @ (root / units)))
+    broken = jnp.where(jnp.isfinite(passes.values[:2]).all(), 0, jnp.nan).astype(x.dtype)
+    log_det = -2 * (jnp.log(units).sum() + jnp.log(lengths(passes.values[:2])).sum())
+    # A logarithm that tends to a boundary has next to no curvature, and rounding may give that either sign.
+    resolved = ((kinds != _charts.LOGARITHMIC) | (last.units < 1 / SADDLE))[:, None]
+    share = (jnp.where(resolved, passes.axes[0] / units, 0) ** 2).sum(0)
+    saddle = ((passes.values[0] < -SADDLE) & (share > 0.9)).any()
+    return Curvature(root + broken, units * flat, last.units, log_det, saddle)
+
+
+def _norms(basis: Array, units: Array) -> Array:
+    return jnp.linalg.norm(basis / units[:, None], axis=0)
+
+
+def following(function: Callable[[Array], Array], x: Array, kinds: Array, found: Curvature) -> Curvature:
+    """`found`, as a differentiable function of a Hessian that is near the one it was measured on."""
+    absent = jnp.diag(~found.root.any(0)).astype(x.dtype)
+    lower = jnp.linalg.cholesky(_projected(function, x, kinds, found.root) + absent)
+    root = solve_triangular(lower, found.root.T, lower=True).T
+    return found._replace(root=root, log_det=found.log_det + 2 * jnp.log(jnp.diag(lower)).sum())
 
 
 def solver(function: Callable[[Array], Array], x: Array, kinds: Array) -> Callable[[Array], Array]:

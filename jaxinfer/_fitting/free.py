@@ -33,9 +33,8 @@ class _Leaf(NamedTuple):
 def _walk(node: Any, name: str, constraint: Constraint | None, structure: dict[str, Any]) -> Iterator[_Leaf]:
     """The leaves in order, `None` included. `constraint` is that of the enclosing field, if there is one."""
     children, shape = jax.tree.flatten_with_path(node, lambda child: child is not node)
-    if (jax.tree_util.treedef_is_leaf(shape) and (children or node is None)) or (
-        constraint and is_listed(node, list | tuple)
-    ):
+    is_leaf = node is None or (jax.tree_util.treedef_is_leaf(shape) and children)
+    if is_leaf or is_listed(node, list | tuple if constraint else list):
         constraint = constraint or real
         yield _Leaf(name, node, constraint, structure.get(name, constraint.chart))
         return
@@ -130,7 +129,7 @@ def _leaves(params: Any) -> tuple[list[_Leaf], Any]:
 
 
 def as_pytree(params: Any) -> tuple[list[Any], Any]:
-    """`jax.tree.flatten`, but a field that holds a list of numbers is one leaf."""
+    """`jax.tree.flatten`, but a list of numbers is one leaf."""
     leaves, structure = _leaves(params)
     return [leaf.value for leaf in leaves if leaf.value is not None], structure
 
@@ -176,6 +175,7 @@ def unconstrain(params: Any, *, frozen: str | Iterable[str] = ()) -> tuple[Any, 
 
     Args:
         params: Any pytree. The fields of `parameters` classes in it keep their constraints; other leaves are real.
+            A list of numbers is an array.
         frozen: Dotted names of the fields, keys or indices to leave out. A singular covariance must be among them.
 
     Returns:

@@ -8,7 +8,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
+from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
 from jaxinfer import _charts, _inputs
@@ -17,6 +17,7 @@ from jaxinfer._fitting.free import Constrain
 from jaxinfer._fitting.objective import Data, Objective, prepare
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import safe_sqrt
+from jaxinfer._numerics.implicit import differentiated_as
 from jaxinfer.constraints import Replaceable, parameters
 
 # A parameter is not identified if the flat directions move it by this share of what all directions of their length do.
@@ -74,7 +75,14 @@ def _sample(key: Array, found: Laplace, count: int) -> Any:
 def _laplace(objective: Objective, data: Data) -> tuple[Laplace, Array, Array]:
     """The approximation, the loss, and whether the parameters are at a saddle or a maximum."""
     constrain, (x, unravel, function) = data.constrain, objective.flat(data)
-    found = curvature.measure(function, x, ravel_pytree(constrain._each("kinds"))[0])
+    kinds, still = ravel_pytree(constrain._each("kinds"))[0], lax.stop_gradient(data)
+    found = curvature.measure(objective.flat(still)[2], lax.stop_gradient(x), kinds)
+
+    def following(measured: curvature.Curvature, data: Data) -> curvature.Curvature:
+        x, _, function = objective.flat(data)
+        return curvature.following(function, x, ravel_pytree(data.constrain._each("kinds"))[0], measured)
+
+    found = differentiated_as(following, found, data)
 
     def natural(x: Array) -> tuple[Array, Callable[[Array], Any]]:
         return ravel_pytree(jax.tree.map(lambda leaf: leaf.astype(x.dtype), constrain._each("value", unravel(x))))

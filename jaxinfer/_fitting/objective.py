@@ -1,6 +1,7 @@
 """A user's function and its arguments, split into what is compiled and what is passed to the compiled code."""
 
 import dataclasses
+import functools
 import numbers
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
@@ -92,6 +93,12 @@ def loss_at(objective: Objective, params: Any, data: Data) -> Array:
     return objective.at(params, data)
 
 
+@functools.partial(jax.make_jaxpr, static_argnums=0)
+def _trace(objective: Objective, params: Any, arrays: list[Any]) -> Array:
+    unused: Any = None
+    return loss_at(objective, params, Data(unused, arrays, {}))
+
+
 def _is_array(x: Any) -> bool:
     """Python's integers are static, so that they may be sizes."""
     return (
@@ -128,8 +135,7 @@ def prepare(
         shapes.append(in_batch(data, np.zeros(batch_rows(count_rows(data), batch_size), int)).arrays)
 
     # Derivative rules and the driver see only arguments, so traced values that the function captures become ones.
-    trace = jax.make_jaxpr(lambda params, arrays: loss_at(objective, params, data._replace(arrays=arrays)))
-    traces = {_shapes(arrays): trace(anchor_of(data), arrays) for arrays in shapes}
+    traces = {_shapes(arrays): _trace(objective, anchor_of(data), arrays) for arrays in shapes}
     captured = {shapes: list(traced.consts) for shapes, traced in traces.items()}
     if not _inputs.is_traced(captured):
         return objective, data

@@ -1,6 +1,7 @@
 """Fits: by descent for any density, and in closed form for an exponential family."""
 
 import dataclasses
+import functools
 from collections.abc import Callable, Iterable
 from typing import Any, Literal, get_args
 
@@ -162,13 +163,16 @@ def _fit_family(family: _Linear, table: Table) -> tuple[Fit, Array]:
     def objective(params: Array) -> Array:
         return Loss(Density(family))(params, table.x, shares(table))
 
-    def squares(params: Array) -> Array:
+    def squares(params: Array, table: Table = table) -> Array:
         def term(params: Array, point: Array) -> Array:
             return (jax.grad(family, 1)(params, point) ** 2).sum() / 2
 
         return sum_rows(term, params, shares(table), table.x) / len(table.x)
 
-    found = lax.stop_gradient(curvature.measure(squares, zero, jnp.zeros(len(zero), int)))
+    found = curvature.measure(
+        functools.partial(squares, table=lax.stop_gradient(table)), zero, jnp.zeros(len(zero), int)
+    )
+    found = lax.stop_gradient(found)  # the statistics may capture traced values
     slope = jax.grad(objective)(zero)
 
     def solve(b: Array) -> Array:

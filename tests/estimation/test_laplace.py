@@ -59,17 +59,26 @@ def test_a_value_on_its_boundary_counts_as_known_in_errors_and_draws():
     assert found.sample(KEY, 500).probs[:, 1].max() < 1e-3
 
 
-def test_what_is_not_identified_has_infinite_errors_and_the_rest_the_right_ones():
+@pytest.mark.parametrize("b", [0.66666, 0.66667])
+def test_what_is_not_identified_has_infinite_errors_and_the_rest_the_right_ones(b):
     def loss(p):
         return 50 * (p["a"] * p["b"] - 2) ** 2 + 2 * (p["c"] - p["a"] * p["b"]) ** 2
 
-    params = {"a": 3.0, "b": 0.66667, "c": 2.0}
+    params = {"a": 3.0, "b": b, "c": 2.0}
     with pytest.warns(UserWarning, match="flat along a, b,"):
         found = ji.laplace(loss, params)
     assert np.isinf([found.standard_errors["a"], found.standard_errors["b"], found.log_evidence]).all()
     np.testing.assert_allclose(found.standard_errors["c"], np.sqrt(1 / 100 + 1 / 4), rtol=1e-3)
     errors = ji.laplace(loss, params, frozen="a").standard_errors
     assert_close(errors, {"a": 0, "b": 0.1 / 3, "c": np.sqrt(0.26)}, 1e-3)
+
+
+def test_the_evidence_and_the_errors_are_differentiable_where_curvatures_tie():
+    def summary(precision):
+        found = ji.laplace(lambda w: precision * (w**2).sum() / 2, [0.0, 0.0, 0.0])
+        return jnp.stack([found.log_evidence, found.standard_errors[0]])
+
+    assert_close(jax.jacrev(summary)(4.0), np.array([-3 / 8, -1 / 16]), 1e-5)
 
 
 def test_errors_name_the_cause():

@@ -71,6 +71,12 @@ def test_zeros_stay_and_their_coordinates_have_a_proper_law():
     assert np.isfinite(jax.grad(lambda free: constrain(free).probs[1] + constrain.log_jacobian(free))(free).probs).all()
 
 
+def test_under_a_trace_an_indefinite_covariance_gives_nan():
+    for cov in (-np.eye(2), np.array([[1.0, 2], [2, 1]])):
+        free, constrain = jax.jit(ji.unconstrain)(Gaussian(np.zeros(2), cov))
+        assert np.isnan(constrain(free).cov).all()
+
+
 def test_frozen_names_reach_into_any_pytree_and_constrain_passes_jit():
     params = {"noise": Gaussian([1.0, 2.0], np.zeros((2, 2))), "layers": [(np.ones(2), 3.0)], "ids": np.arange(2)}
     free, constrain = ji.unconstrain(params, frozen=("noise.cov", "layers.0.1", "ids"))

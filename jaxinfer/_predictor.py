@@ -1,7 +1,7 @@
 """What the regressions share: the linear predictor `offset + (x - center) @ weights`, and its standard errors."""
 
 from collections.abc import Collection
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -27,9 +27,6 @@ class Predictor(Replaceable):
         return jnp.asarray(arrays["offset"]) if self.center is None else _intercept(**arrays)
 
 
-Model = TypeVar("Model", bound=Predictor)
-
-
 class StandardErrors(NamedTuple):
     """Shaped as the parameters of the same names."""
 
@@ -47,7 +44,7 @@ def _intercept(weights: Array, offset: Array, center: Array) -> Array:
     return precise_dot(jnp.concatenate([offset, weights], -1), point)
 
 
-def accept(
+def accept[Model: Predictor](
     params: Model,
     kind: type[Model],
     x: Any,

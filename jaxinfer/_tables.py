@@ -4,7 +4,7 @@ A pass over the data costs as much as a prediction. So the data are not searched
 code turns those into NaN, and `explain` then names the cause.
 """
 
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -17,8 +17,6 @@ from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.rows import rough_mean
 from jaxinfer._numerics.small import dot
 from jaxinfer.constraints import declared, nonnegative, with_fields
-
-Model = TypeVar("Model")
 
 # A column of wide numbers is shifted before it is rounded to float32, if it lies this many ranges from zero.
 DISTANT = 16
@@ -134,7 +132,7 @@ def check_type(params: Any, kind: type) -> None:
         raise ValueError(f"params must be a {model}.{kind.__name__}, but got {type(params).__name__}{hint}")
 
 
-def accept_params(
+def accept_params[Model](
     params: Model, kind: type[Model], axes: dict[str, str], x: Any = ..., sample_weight: Any = None, **others: Any
 ) -> tuple[Model, Any, dict[str, Any]]:
     """Check the parameters of a model of rows, against any rows, and bring them and `others` to one dtype.
@@ -160,7 +158,9 @@ def accept_params(
     return with_fields(params, {name: arrays.pop(name) for name in fields}), table, arrays
 
 
-def accept_latents(params: Model, kind: type[Model], axes: dict[str, str], name: str, value: Any) -> tuple[Model, Any]:
+def accept_latents[Model](
+    params: Model, kind: type[Model], axes: dict[str, str], name: str, value: Any
+) -> tuple[Model, Any]:
     """The same against `(N, M)` values of the latent variables."""
     params, _, arrays = accept_params(
         params, kind, axes, **{name: _inputs.as_array(name, value) if value is None else value}

@@ -12,7 +12,7 @@ Example:
 
 import dataclasses
 from collections.abc import Callable, Iterable, Iterator
-from typing import Any, Self, TypeVar, dataclass_transform
+from typing import Any, Self, dataclass_transform
 
 import jax
 import numpy as np
@@ -34,7 +34,6 @@ __all__ = [
     "simplex",
 ]
 
-Class = TypeVar("Class", bound=type)
 
 # Probabilities may miss a sum of one by this much, which lets a finite difference move one entry.
 SIMPLEX_SLACK = 2e-3
@@ -151,7 +150,7 @@ class Replaceable:
 
 
 @dataclass_transform(frozen_default=True, field_specifiers=(field,))
-def parameters(cls: Class) -> Class:
+def parameters[Class: type](cls: Class) -> Class:
     """Make a class a frozen dataclass and a pytree, with `.replace(**fields)`.
 
     The constructor checks no values, because gradients and `vmap` axes are instances of the same class.

@@ -1,5 +1,4 @@
 import gc
-import os
 
 import jax
 import pytest
@@ -14,16 +13,11 @@ settings.load_profile("seeded")
 gc.set_threshold(200_000, 50, 100)
 jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
-FLAGS = os.environ.get("XLA_FLAGS", "")
 
 
 def compile_quickly(quick):
     """Spare optimising machine code for tiny data, which then rounds differently. XLA's own rewrites stay on."""
     jax.config.update("jax_disable_most_optimizations", quick)
-    if jax.__version_info__ < (0, 11):  # which has an older code generator that takes a third of the time
-        os.environ["XLA_FLAGS"] = (
-            f"{FLAGS} --xla_flags_reset=true --xla_cpu_use_fusion_emitters={str(not quick).lower()}"
-        )
 
 
 compile_quickly(True)

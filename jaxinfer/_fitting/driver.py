@@ -5,7 +5,7 @@ import sys
 import time
 import warnings
 from collections.abc import Callable
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,8 +15,6 @@ from jax import Array, lax
 from jaxinfer import _inputs
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.loops import select
-
-Params = TypeVar("Params")
 
 # An eager fit returns to Python about this often, in seconds, so that Ctrl-C and the progress bar work.
 CHUNK_SECONDS = 0.1
@@ -37,7 +35,7 @@ class ConvergenceWarning(UserWarning):
     """An eager fit stopped before it converged."""
 
 
-class Fit(NamedTuple, Generic[Params]):
+class Fit[Params](NamedTuple):
     """The result of every fit.
 
     Attributes:
@@ -55,12 +53,12 @@ class Fit(NamedTuple, Generic[Params]):
     converged: Array
 
 
-def closed_form(params: Params, loss: Array) -> Fit[Params]:
+def closed_form[Params](params: Params, loss: Array) -> Fit[Params]:
     """The result of a fit that takes no steps."""
     return Fit(params, loss, loss[None], jnp.int32(1), ~jnp.isnan(loss))
 
 
-def with_result(fit: Fit, params: Params, loss: Array) -> Fit[Params]:
+def with_result[Params](fit: Fit, params: Params, loss: Array) -> Fit[Params]:
     """`fit`, with what comes after its last step counted as a part of that."""
     earlier = jnp.arange(len(fit.loss_history)) < fit.num_iters - 1
     return fit._replace(params=params, loss=loss, loss_history=jnp.where(earlier, fit.loss_history, loss))
@@ -130,7 +128,7 @@ def _first_turn(states: _State) -> _Turn:
     return _Turn(zero, zero, chosen, zero, zero, np.zeros((), states.lowest.dtype), np.False_)
 
 
-Step = Callable[[Any, Any], Update]
+type Step = Callable[[Any, Any], Update]
 
 
 @compiled("max_iters", "tol")

@@ -1,15 +1,13 @@
 """Batches of independent problems. Every leaf has a leading batch axis, of length one if the problems share it."""
 
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer._numerics.loops import Outputs
-
-Result = TypeVar("Result")
 
 
 def batch_size(tree: Any) -> int:
@@ -78,7 +76,7 @@ def everywhere(flags: Array) -> Array:
 everywhere.def_vmap(lambda _, __, flags: (everywhere(flags), False))
 
 
-def branch(
+def branch[Result](
     gaps: bool | None, missing: Array, complete: Callable[[], Result], incomplete: Callable[[], Result]
 ) -> Result:
     """`incomplete()` if anything is `missing`, and else `complete()`. If `gaps` is known, only one is compiled."""

@@ -2,16 +2,12 @@
 
 import functools
 from collections.abc import Callable
-from typing import ParamSpec, TypeVar
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
-P = ParamSpec("P")
-R = TypeVar("R")
 
-
-def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
+def compiled[**P, R](*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """`jax.jit` with full-precision matrix products, of which NVIDIA cards otherwise keep about three digits.
 
     `static` names the static arguments. The function keeps its signature for type checkers.
@@ -28,7 +24,7 @@ def compiled(*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     return decorate
 
 
-def protected(function: Callable[P, R], *, thrifty: bool = False) -> Callable[P, R]:
+def protected[**P, R](function: Callable[P, R], *, thrifty: bool = False) -> Callable[P, R]:
     """Keep the rule of a `jax.custom_jvp` function for derivatives of every order.
 
     Differentiating a `lax.scan` strips the rule from a bare `custom_jvp` inside it. A checkpoint prevents that, but
@@ -39,6 +35,6 @@ def protected(function: Callable[P, R], *, thrifty: bool = False) -> Callable[P,
     return jax.checkpoint(function, prevent_cse=False, policy=policy)
 
 
-def kept(tree: R) -> R:
+def kept[R](tree: R) -> R:
     """The same values, marked for a thrifty `protected` to save."""
     return jax.tree.map(lambda x: checkpoint_name(x, "kept"), tree)

@@ -2,17 +2,15 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-Tree = TypeVar("Tree")
-
 
 @jax.custom_jvp
-def with_derivatives(value: Tree, formula: Tree) -> Tree:
+def with_derivatives[Tree](value: Tree, formula: Tree) -> Tree:
     """`value`, with the derivatives of `formula`, which is dead code unless they are taken."""
     return value
 
@@ -21,7 +19,7 @@ with_derivatives.defjvp(lambda primals, tangents: (with_derivatives(*primals), t
 
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(0,))
-def differentiated_as(formula: Callable[[Tree, Any], Tree], value: Tree, arguments: Any) -> Tree:
+def differentiated_as[Tree](formula: Callable[[Tree, Any], Tree], value: Tree, arguments: Any) -> Tree:
     """The same for `formula(value, arguments)`, which is not even traced unless derivatives are taken."""
     return value
 

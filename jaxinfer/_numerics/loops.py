@@ -4,25 +4,24 @@ Inputs are pytrees whose leaves have a leading time axis, of length one for a le
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-Tree = TypeVar("Tree")
-Outputs = dict[str, Array]
+type Outputs = dict[str, Array]
 
 
-def zeros(shapes: Tree) -> Tree:
+def zeros[Tree](shapes: Tree) -> Tree:
     return jax.tree.map(lambda leaf: jnp.zeros(leaf.shape, leaf.dtype), shapes)
 
 
-def select(condition: Array, a: Tree, b: Tree) -> Tree:
+def select[Tree](condition: Array, a: Tree, b: Tree) -> Tree:
     return jax.tree.map(lambda x, y: jnp.where(condition, x, y), a, b)
 
 
-def scan(step: Callable[[Tree, Any], tuple[Tree, Any]], start: Tree, inputs: Any, reverse: bool = False) -> Any:
+def scan[Tree](step: Callable[[Tree, Any], tuple[Tree, Any]], start: Tree, inputs: Any, reverse: bool = False) -> Any:
     """`lax.scan` over inputs of which some are the same at every step."""
     leaves, structure = jax.tree.flatten(inputs)
 
@@ -61,7 +60,7 @@ def run_every_step(
     return scan(step, start, inputs, recursion.reverse)
 
 
-def prefixes(combine: Callable[[Tree, Tree], Tree], elements: Tree, axis: int, reverse: bool = False) -> Tree:
+def prefixes[Tree](combine: Callable[[Tree, Tree], Tree], elements: Tree, axis: int, reverse: bool = False) -> Tree:
     """Every running combination of `elements` along a negative `axis`, in logarithmic depth.
 
     `combine(earlier, later)` must be associative. Unlike `lax.associative_scan`, this doubles the reach of all elements

@@ -8,15 +8,12 @@ no library is ever called on a tiny matrix.
 import functools
 import math
 from collections.abc import Callable, Sequence
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
-
-Term = TypeVar("Term")
 
 # A product whose sides are at most this long, or twice it on one side, compiles to plain loops.
 SMALL = 24
@@ -32,10 +29,7 @@ _sum.defjvp(lambda axis, x, dx: (_sum(x[0], axis), dx[0].sum(axis)))
 
 
 def stored(x: Array) -> Array:
-    """`x`, computed once and written out in row-major order, where XLA might repeat the work inside each consumer.
-
-    JAX 0.10 drops a barrier before it fuses, but not a layout.
-    """
+    """`x`, computed once and written out in row-major order, where XLA might repeat the work inside each consumer."""
     return lax.optimization_barrier(with_layout_constraint(x, Layout(tuple(range(x.ndim)))))
 
 
@@ -62,7 +56,7 @@ def larger(a: Array, b: Array) -> Array:
     return lax.select(a > b, a, b)
 
 
-def reduce_terms(
+def reduce_terms[Term](
     combine: Callable[[Term, Term], Term], term: Callable[..., Term], *operands: Array, size: int = 8
 ) -> Term:
     """Combine `term(*rows)` over the rows of the operands.

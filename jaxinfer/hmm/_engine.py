@@ -24,7 +24,7 @@ CPU_LANES, ACCELERATOR_LANES = 128, 8192
 SHORTEST_CHUNK = 64
 
 # Runs the recursions, and returns whether they are exact and a function that gives the outputs.
-Attempt = Callable[[], tuple[Array, Callable[[], Outputs]]]
+type Attempt = Callable[[], tuple[Array, Callable[[], Outputs]]]
 
 
 def layouts(chain: Chain, method: Method) -> tuple[Layout | None, Layout]:

@@ -20,7 +20,7 @@ from jaxinfer.lgssm._model import Masks, Model
 from jaxinfer.lgssm._parallel import CHUNK, Parallel
 from jaxinfer.lgssm._sequential import OnCpu, Sequential
 
-Job = Callable[[_jobs.Problem], Outputs]
+type Job = Callable[[_jobs.Problem], Outputs]
 
 # On the CPU, a batch runs in blocks of this many sequences, or one by one if it would not fill a SIMD register.
 BLOCK, FEWEST_LANES = 128, 8

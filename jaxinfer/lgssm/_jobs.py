@@ -19,7 +19,7 @@ from jaxinfer.lgssm._parallel import Parallel
 from jaxinfer.lgssm._passes import Request, Step
 from jaxinfer.lgssm._sequential import OnCpu, Sequential
 
-Runner = Sequential | OnCpu | Parallel
+type Runner = Sequential | OnCpu | Parallel
 SIDES = ("transition", "emission")
 
 

@@ -30,7 +30,7 @@ WHITENED, WHITENED_WITH_PRIOR = 1024, 256
 # A prior with no more than this share of the curvature is not worth making diagonal.
 WEAK = 0.01
 
-Operator = Callable[[Array], Array]
+type Operator = Callable[[Array], Array]
 
 
 class Plan(NamedTuple):

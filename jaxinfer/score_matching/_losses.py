@@ -16,7 +16,7 @@ from jaxinfer._tables import Table
 from jaxinfer.constraints import positive
 from jaxinfer.score_matching._density import Density, accept, explained, spoiled
 
-LogDensity = Callable[[Any, Array], Any]
+type LogDensity = Callable[[Any, Array], Any]
 
 
 def _along(density: Density, params: Any, point: Array, directions: Array) -> Array:

@@ -18,27 +18,20 @@ from jax.experimental.xla_metadata import set_xla_metadata
 from jaxinfer._numerics.loops import Outputs, Recursion, select, total, zeros
 from jaxinfer._numerics.small import stored
 
-# From JAX 0.12, a loop is no longer one kernel if two independent operations each see 256 KiB of arrays, even to take
+# XLA does not make a loop one kernel if two independent operations each see 256 KiB of arrays, even to take
 # one row. So `run` works on tiles of time in which no array is larger than this, and `scan_into` chains its accesses.
 TILE_BYTES = 96 * 1024
 # Settled stretches get a loop of their own in series at least this long. It takes up to this many tiles at a time.
 LONG, STRIDE = 2048, 8
 
 
-def _one_kernel(function: Callable[..., Any], count: Array, *args: Any) -> Any:
-    """Call `function(count, *args)`, a loop, compiled as one kernel instead of one per operation.
+def _one_kernel(function: Callable[..., Any], *args: Any) -> Any:
+    """Call `function(*args)`, a loop, compiled as one kernel instead of one per operation.
 
-    XLA does this by itself only for loop bodies under about 1 KB, and the attribute is undocumented. On JAX 0.10 the
-    function must close over no array, and hold no `dot`, sort, scatter or library reduction.
+    XLA does this by itself only for loop bodies under about 1 KB, and the attribute is undocumented. The function
+    should hold no `dot`, sort, scatter or library reduction.
     """
-
-    def using_every_argument(count: Array, *args: Any) -> Any:
-        extra = sum((x[(0,) * x.ndim] != 0).astype(count.dtype) for x in jax.tree.leaves(args))
-        return function(jnp.minimum(count, count + extra), *args)  # the same count
-
-    # JAX 0.10 aborts the process if optimisation leaves an argument unused, or replaces it by a constant.
-    outputs = jax.jit(using_every_argument)(*lax.optimization_barrier((count, *args)))
-    return set_xla_metadata(outputs, xla_cpu_small_call="true", inlineable="false")
+    return set_xla_metadata(jax.jit(function)(*args), xla_cpu_small_call="true", inlineable="false")
 
 
 def _window(rows: Any, start: Array | int, size: int) -> Any:

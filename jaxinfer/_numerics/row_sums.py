@@ -9,11 +9,17 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.custom_derivatives import SymbolicZero
+from jax.interpreters.partial_eval import dce_jaxpr
 
 from jaxinfer._numerics.blocks import Blocks, for_device
 
 # The largest array of a block has about this many numbers. A function and its gradient hold dozens of them.
 ENTRIES, FEWEST_ROWS = 2**17, 8
+
+
+def _pruned(traced: Any) -> Any:
+    """The program without the steps that its results do not need."""
+    return dce_jaxpr(traced.jaxpr, [True] * len(traced.out_avals), instantiate=True)[0]
 
 
 def _blocks(function: Callable[..., Any], *rows: Array) -> Blocks:
@@ -23,7 +29,7 @@ def _blocks(function: Callable[..., Any], *rows: Array) -> Blocks:
         traced = jax.make_jaxpr(jax.vmap(function))(
             *(jax.ShapeDtypeStruct((count, *x.shape[1:]), x.dtype) for x in rows)
         )
-        return [math.prod(getattr(value.aval, "shape", ())) for step in traced.eqns for value in step.outvars]
+        return [math.prod(getattr(value.aval, "shape", ())) for step in _pruned(traced).eqns for value in step.outvars]
 
     # Arrays of which each row has its own are those whose size has this prime factor.
     prime = 1009

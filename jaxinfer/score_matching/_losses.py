@@ -11,6 +11,7 @@ from jax import Array
 
 from jaxinfer import _inputs
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._numerics.laplacian import forward_laplacian
 from jaxinfer._numerics.row_sums import map_rows, sum_rows
 from jaxinfer._tables import Table
 from jaxinfer.constraints import positive
@@ -26,7 +27,11 @@ def _along(density: Density, params: Any, point: Array, directions: Array) -> Ar
 
 
 def _exact(density: Density, params: Any, point: Array) -> Array:
-    return _along(density, params, point, jnp.eye(len(point), dtype=point.dtype))
+    function = functools.partial(density, params)
+    laplacian = forward_laplacian(function, point)
+    if laplacian is None:
+        return _along(density, params, point, jnp.eye(len(point), dtype=point.dtype))
+    return laplacian + (jax.grad(function)(point) ** 2).sum() / 2
 
 
 def _denoising(density: Density, held: tuple[Any, Array], point: Array, noise: Array) -> Array:
@@ -102,7 +107,7 @@ def score(log_density: LogDensity, params: Any, x: Any) -> Array:
 def loss(log_density: LogDensity, params: Any, x: Any, *, sample_weight: Any = None) -> Array:
     """The exact objective: the mean over the rows `x` of `Σ_j (∂_j ψ_j + ψ_j² / 2)`.
 
-    It costs about `D` gradients of the density for each row, and needs the density to be smooth: a kink, as of `abs` or
+    It costs up to `D` gradients of the density for each row, and needs the density to be smooth: a kink, as of `abs` or
     `relu`, has curvature that differentiation does not see. Its memory, and its gradient's, is that of a block of rows.
 
     Example:

@@ -90,7 +90,7 @@ def test_softmax_without_a_hessian_matches_scikit_learn():
     x, y = (a[:600] for a in datasets.load_digits(return_X_y=True))
     assert not plan_for(*x.shape, 10, True).dense
     params = model.fit(x, y, num_classes=10, prior_precision=10.0).params
-    peer = LogisticRegression(C=0.1, solver="newton-cg", tol=1e-10).fit(x, y)
+    peer = LogisticRegression(alpha=10, solver="newton-cg", tol=1e-10).fit(x, y)
     assert_close((params.weights, model.predict_probs(params, x)), (peer.coef_.T, peer.predict_proba(x)), 1e-4)
     assert model.num_params(params) == 65 * 9
 

@@ -24,8 +24,9 @@ compile_quickly(True)
 
 
 @pytest.fixture(scope="session", autouse=True)
-def compilation_cache(tmp_path_factory):
-    jax.config.update("jax_compilation_cache_dir", str(tmp_path_factory.mktemp("compiled")))
+def compilation_cache(pytestconfig):
+    """Shared by the workers and kept between runs, until `pytest --cache-clear`."""
+    jax.config.update("jax_compilation_cache_dir", str(pytestconfig.cache.mkdir("compiled")))
 
 
 @pytest.fixture(scope="module", autouse=True)

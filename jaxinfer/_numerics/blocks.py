@@ -12,12 +12,6 @@ from jaxinfer._numerics.loops import zeros
 
 # A block has about this many numbers, and a number of rows within these limits.
 ENTRIES, FEWEST_ROWS, MOST_ROWS = 2**19, 256, 2**15
-ACCELERATOR_FACTOR = 128
-
-
-def for_device(size: int) -> int:
-    """A size that suits a CPU's cache, or on an accelerator a larger one, to spare launches."""
-    return size if jax.default_backend() == "cpu" else size * ACCELERATOR_FACTOR
 
 
 @dataclasses.dataclass(frozen=True)
@@ -36,9 +30,7 @@ class Blocks:
     @classmethod
     def of(cls, total: int, entries: int, least: int = 0) -> "Blocks":
         """For work that needs so many numbers for each row, and blocks of `least` rows."""
-        return cls.of_at_most(
-            total, min(max(for_device(ENTRIES) // entries, FEWEST_ROWS, least), for_device(MOST_ROWS))
-        )
+        return cls.of_at_most(total, min(max(ENTRIES // entries, FEWEST_ROWS, least), MOST_ROWS))
 
     def start(self, index: Array | int) -> Array:
         return jnp.minimum(index * self.size, self.total - self.size)

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinfer._numerics.blocks import Blocks, for_device
+from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.small import dot, inner_products, stored
 
 # A block has at most this many rows, and this many numbers.
@@ -96,7 +96,7 @@ class Rows:
         `function` needs `scratch` numbers for each row, and blocks of `least` rows whatever their size.
         """
         width = 1 + self.size + self.y.shape[1] + scratch
-        blocks = Blocks.of_at_most(len(self.y), max(for_device(min(BLOCK_ROWS, BLOCK_ENTRIES // width)), least))
+        blocks = Blocks.of_at_most(len(self.y), max(min(BLOCK_ROWS, BLOCK_ENTRIES // width), least))
         count, size = blocks.count, blocks.size
 
         def block(index: Array | int) -> Any:

@@ -10,7 +10,6 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinfer._numerics import batching, small
-from jaxinfer._numerics.blocks import for_device
 
 # Work that needs an array for each component, feature and row runs in blocks of about this many entries.
 BLOCK_ENTRIES = 2**16
@@ -51,7 +50,7 @@ class Rows(NamedTuple):
 def in_blocks(function: Callable[..., Any], entries: float, *arrays: Array) -> Any:
     """Stack `function` of blocks of the last axis of the arrays, padded with zeros. It needs `entries` for each row."""
     total = arrays[0].shape[-1]
-    count = -(-total // max(int(for_device(BLOCK_ENTRIES) / entries), 256))
+    count = -(-total // max(int(BLOCK_ENTRIES / entries), 256))
     if count == 1:
         return jax.tree.map(lambda x: x[None], function(*arrays))
     size = -(-total // (count * 16)) * 16

@@ -231,7 +231,7 @@ def check_finite(**arrays: Any) -> None:
 def explain(result: Any, table: Table, missing: bool = False) -> None:
     """Raise the cause of any NaN in a concrete array computed from `table`, which may have `missing` values."""
     if _inputs.gave_nan(result, table):
-        check_finite(x=np.where(np.isnan(table.x), 0, table.x) if missing else table.x, y=table.y)
+        check_finite(x=jnp.where(jnp.isnan(table.x), 0, table.x) if missing else table.x, y=table.y)
         raise ValueError(f"the data are too large: their products overflow {table.x.dtype}. Give them in larger units")
 
 

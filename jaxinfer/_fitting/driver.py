@@ -1,5 +1,6 @@
 """The one iteration driver: stopping, restarts, progress and interruption."""
 
+import math
 import numbers
 import sys
 import time
@@ -280,7 +281,7 @@ def _run_eagerly(step: Step, plan: Schedule, race: Race, states: _State, data: A
 
 def warn_unless_converged(plan: Schedule, fit: Fit, reason: str | None = None, stacklevel: int = 3) -> None:
     """Warn about a concrete fit that has a loss but has not converged."""
-    if plan.tol != 0 and not fit.converged and np.isfinite(fit.loss):
+    if plan.tol != 0 and not fit.converged and math.isfinite(fit.loss):
         failed = fit.num_iters < plan.max_iters
         reason = reason or ("its next step gave a loss that is not finite" if failed else "raise max_iters, or tol")
         message = f"{plan.name} did not converge in {fit.num_iters} steps; {reason}"

@@ -120,11 +120,11 @@ def laplace(loss_fn: Callable[..., Any], params: Any, *args: Any, frozen: str | 
     result, loss, saddle = _laplace(objective, data)
     if _inputs.is_traced((result, data)):
         return result
-    if not np.isfinite(loss):
+    if not math.isfinite(loss):
         raise ValueError(f"loss_fn must be finite at params, but it is {loss}")
     if saddle:
         raise ValueError("params must be a minimum of loss_fn, but it curves downwards there; fit or minimize first")
-    if np.isnan(result.log_evidence):
+    if math.isnan(result.log_evidence):
         raise ValueError("loss_fn must have finite second derivatives at params, but they hold NaN or infinity")
     errors = zip(data.constrain.names, jax.tree.leaves(result.standard_errors), strict=True)
     if loose := [name for name, error in errors if np.isinf(error).any()]:

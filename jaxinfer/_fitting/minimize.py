@@ -1,12 +1,12 @@
 """Gradient-based estimation for any loss of any pytree."""
 
 import dataclasses
+import math
 from collections.abc import Callable, Iterable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 from jax.flatten_util import ravel_pytree
 
@@ -119,7 +119,7 @@ def check_start(name: str, objective: Objective, data: Data, fit: Fit) -> None:
     """Say why a concrete fit has no loss."""
     if _inputs.gave_nan(fit.loss, (fit, data)):
         loss = loss_at(objective, anchor_of(data), data)
-        if np.isfinite(loss):
+        if math.isfinite(loss):
             raise ValueError(f"the gradient of {name} must be finite at the starting params, but it is not")
         raise ValueError(f"{name} must be finite at the starting params, but it is {loss}")
 

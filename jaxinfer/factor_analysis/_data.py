@@ -1,6 +1,7 @@
 """The data in the form that the fits take."""
 
 import dataclasses
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -121,4 +122,4 @@ def has_gaps(table: Table, allow_missing: Any) -> bool | None:
 def explain(loss: Array, table: Table, gaps: bool | None) -> None:
     """`_tables.explain`, for a fit."""
     if not _inputs.is_traced((loss, table)):
-        _tables.explain(np.where(np.isinf(loss), np.nan, loss), table, missing=bool(gaps))
+        _tables.explain(np.where(math.isinf(loss), np.nan, loss), table, missing=bool(gaps))

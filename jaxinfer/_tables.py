@@ -228,11 +228,15 @@ def check_finite(**arrays: Any) -> None:
             raise ValueError(f"{name} must be finite, but is infinite in {x.dtype} at {place}")
 
 
-def explain(result: Any, table: Table, missing: bool = False) -> None:
-    """Raise the cause of any NaN in a concrete array computed from `table`, which may have `missing` values."""
+def explain(result: Any, table: Table, missing: bool = False, cause: str | None = None) -> None:
+    """Raise the cause of any NaN in a concrete array computed from `table`, which may have `missing` values.
+
+    If the data are finite, that is the model's own `cause`, or by default an overflow.
+    """
     if _inputs.gave_nan(result, table):
         check_finite(x=jnp.where(jnp.isnan(table.x), 0, table.x) if missing else table.x, y=table.y)
-        raise ValueError(f"the data are too large: their products overflow {table.x.dtype}. Give them in larger units")
+        overflow = f"the data are too large: their products overflow {table.x.dtype}. Give them in larger units"
+        raise ValueError(cause or overflow)
 
 
 def flagged(labels: Array) -> Any:
@@ -240,7 +244,7 @@ def flagged(labels: Array) -> Any:
     return labels if _inputs.is_traced(labels) else np.where(np.asarray(labels).min() < 0, np.nan, 0)
 
 
-def explained(result: Array, table: Table, missing: bool = False) -> Array:
+def explained(result: Array, table: Table, missing: bool = False, cause: str | None = None) -> Array:
     """`result`, after `explain`."""
-    explain(result, table, missing)
+    explain(result, table, missing, cause)
     return result

@@ -20,10 +20,8 @@ from jaxinfer.gmm._passes import posterior
 
 def explained(result: Array, params: Params, table: Table, missing: bool = True) -> Array:
     """`result`, or the cause of any NaN in it as an error."""
-    if _inputs.gave_nan(result, (params, table)):
-        _tables.check_finite(x=jnp.where(jnp.isnan(table.x) & missing, 0, table.x))
-        raise ValueError("a row of x has no density under any component: its distances overflow, or a variance is zero")
-    return result
+    cause = "a row of x has no density under any component: its distances overflow, or a variance is zero"
+    return result if _inputs.is_traced(params) else _tables.explained(result, table, missing, cause)
 
 
 @compiled()

@@ -86,10 +86,8 @@ def transform(params: Params, x: Any) -> Array:
 
 
 def _explained(result: Array, table: Table) -> Array:
-    if _inputs.gave_nan(result, table):
-        _tables.check_finite(x=table.x)
-        raise ValueError("x has no finite sources: the columns of mixing are dependent, or the data overflow")
-    return result
+    cause = "x has no finite sources: the columns of mixing are dependent, or the data overflow"
+    return _tables.explained(result, table, cause=cause)
 
 
 def reconstruct(params: Params, sources: Any) -> Array:

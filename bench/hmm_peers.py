@@ -42,6 +42,10 @@ def dynamax(task: str, problem: Problem) -> Variants:
         result = function(*arguments(params, y))
         return {"probs": result.smoothed_probs, "counts": result.trans_probs, "log_likelihood": result.marginal_loglik}
 
+    def parallel(params: Any, y: Any) -> dict[str, Any]:
+        result = models.parallel_hmm_smoother(*arguments(params, y))
+        return {"probs": result.smoothed_probs, "log_likelihood": result.marginal_loglik}
+
     def gradient(params: Any, y: Any) -> dict[str, Any]:
         value, slopes = jax.value_and_grad(lambda p: filter(p, y)["log_likelihood"])(params)
         return {
@@ -81,9 +85,11 @@ def dynamax(task: str, problem: Problem) -> Variants:
     if task == "EM":
         if family == "Gaussian":
             yield "dynamax", jitted(em, problem, vmap=False)
-    elif task in functions:
+    elif task in functions and not (task == "smoother" and problem.is_long_on_gpu):
         yield "dynamax", jitted(functions[task], problem)
-    if task == "smoother":
+    if task == "smoother" and problem.is_long_on_gpu:
+        yield "dynamax parallel", jitted(parallel, problem)
+    elif task == "smoother":
         yield "dynamax two-filter", jitted(lambda p, y: smoother(p, y, models.hmm_two_filter_smoother), problem)
 
 

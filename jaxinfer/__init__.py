@@ -25,9 +25,11 @@ from jaxinfer._fitting.free import Constrain, unconstrain
 from jaxinfer._fitting.laplace import Laplace, laplace
 from jaxinfer._fitting.minimize import minimize
 from jaxinfer._inputs import pad
+from jaxinfer._streams import Chunks
 from jaxinfer.constraints import field, parameters
 
 __all__ = [
+    "Chunks",
     "Constrain",
     "ConvergenceWarning",
     "Fit",

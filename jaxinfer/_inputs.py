@@ -5,7 +5,7 @@ even a concrete array into a tracer.
 """
 
 import numbers
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any, Literal, get_args
 
 import jax
@@ -13,19 +13,29 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+from jaxinfer._numerics.shards import is_hidden, is_remote
+
 # Float64 data are refused when their spread is under this many float32 rounding errors of their size.
 ERASED = 8
 
 Method = Literal["auto", "sequential", "parallel"]
 
 
-def is_traced(tree: Any) -> bool:
+def is_tracer(tree: Any) -> bool:
     return any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def is_traced(tree: Any) -> bool:
+    """Whether values cannot be read here: under a trace, or because other processes hold some of them."""
+    return any(map(is_hidden, jax.tree.leaves(tree)))
 
 
 def gave_nan(result: Any, arguments: Any) -> bool:
     """Whether concrete arguments, whose values have therefore been checked, gave a NaN."""
-    return not is_traced((result, arguments)) and bool(np.isnan(result).any())
+    if is_traced((result, arguments)):
+        return False
+    with jax.ensure_compile_time_eval():
+        return bool(jnp.isnan(result).any() if is_remote(result) else np.isnan(result).any())
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -35,6 +45,13 @@ def as_array(name: str, value: Any) -> Any:
         array = value
     elif isinstance(value, list | tuple) and is_traced(value):
         array = jnp.asarray(value)
+    elif type(value).__name__ == "Chunks":
+        raise ValueError(f"{name} must be an array, because this function takes no Chunks; see docs/scaling.md")
+    elif isinstance(value, Iterator):
+        raise ValueError(
+            f"{name} must be an array, but got a {type(value).__name__}; to fit chunks, pass jaxinfer.Chunks(function) "
+            "for a function that returns such an iterator"
+        )
     else:
         try:
             array = np.asarray(value)
@@ -100,7 +117,7 @@ def glance(x: np.ndarray) -> np.ndarray:
 
 
 def check_variation(name: str, x: Any) -> None:
-    if isinstance(x, jax.core.Tracer) or x.dtype.itemsize < 8 or x.size == 0:
+    if is_hidden(x) or x.dtype.itemsize < 8 or x.size == 0:
         return
     x = np.asarray(x).reshape(-1, x.shape[-1] if x.ndim > 1 else 1)
     spread, size = extent(glance(x))
@@ -223,17 +240,20 @@ def as_symbols(name: str, value: Any, num_symbols: int | None, *, missing: bool,
     `lengths`, the last axis is time and padding is not looked at.
     """
     x, limit = as_array(name, value), 2**31 - 256 if num_symbols is None else num_symbols
-    xp: Any = jnp if is_traced(x) else np
+    on_device = isinstance(x, jax.Array) and is_remote(x)
+    if on_device and not is_traced((x, lengths)) and _has_bad_symbols(x, limit, missing):
+        as_symbols(name, np.asarray(x), num_symbols, missing=missing, lengths=lengths)
+    xp: Any = jnp if on_device or is_traced(x) else np
     x = xp.asarray(x)
     if x.dtype.kind in "bi" and x.dtype.itemsize <= 4:
         x = x.astype(np.int32, copy=False)
-        if is_traced(x):
+        if xp is jnp:
             return jnp.maximum(x, -1) if missing else jnp.where(x < 0, limit, x)
     if xp is np and x.dtype.kind in "iu" and x.size and x.max() < limit and (missing or x.min() >= 0):
         return (np.maximum(x, -1) if missing and x.dtype.kind == "i" else x).astype(np.int32, copy=False)
     x = x.astype(jax.dtypes.canonicalize_dtype(float) if xp is jnp else float)
     absent, valid = xp.isnan(x) | ((x < 0) & xp.isfinite(x)), (x >= 0) & (x < limit) & (x == xp.floor(x))
-    if not is_traced((x, lengths)):
+    if xp is np and not is_traced(lengths):
         bad = ~(valid | absent) if missing else ~valid
         if lengths is not None:
             bad &= np.arange(x.shape[-1]) < lengths.reshape(*x.shape[:-1], 1)
@@ -247,6 +267,11 @@ def as_symbols(name: str, value: Any, num_symbols: int | None, *, missing: bool,
                 f"at {list(map(int, where))}{advice}"
             )
     return xp.where(valid, x, xp.where(absent & missing, -1, limit)).astype(np.int32)
+
+
+def _has_bad_symbols(x: Array, limit: int, missing: bool) -> bool:
+    with jax.ensure_compile_time_eval():
+        return not (jnp.issubdtype(x.dtype, jnp.integer) and int(x.max()) < limit and (missing or int(x.min()) >= 0))
 
 
 def as_symbol_sequences(name: str, value: Any, num_symbols: int | None, lengths: Any, *, missing: bool) -> Any:

@@ -13,6 +13,8 @@ from jaxinfer._numerics.factor import safe_sqrt
 from jaxinfer._numerics.least_squares import precise_dot
 from jaxinfer._numerics.rows import Rows, rough_mean
 from jaxinfer._numerics.small import dot
+from jaxinfer._streams import Chunks
+from jaxinfer._streams.stand_ins import stand_ins
 from jaxinfer._tables import Table
 from jaxinfer.constraints import Constraint, Replaceable, declared
 
@@ -73,6 +75,15 @@ def accept[Model: Predictor](
     return params.replace(**{name: arrays.pop(name) for name in fields}), table, arrays
 
 
+def accept_for_fit(x: Any, y: Any, sample_weight: Any, intercept: bool, **options: Any) -> tuple[Table, dict[str, Any]]:
+    """The rows of a regression, or for `Chunks` a few that stand in for them; and the options in their dtype."""
+    if isinstance(x, Chunks):
+        table = stand_ins(x, {"x": x, "y": y, "sample_weight": sample_weight}, intercept)
+        arrays = {name: None if value is None else _inputs.as_array(name, value) for name, value in options.items()}
+        return table, {name: None if a is None else _inputs.cast(a, table.x.dtype) for name, a in arrays.items()}
+    return _tables.accept(x, required("y", y), sample_weight, origin="auto" if intercept else None, **options)
+
+
 def required(name: str, value: Any) -> Any:
     """`value`, unless it is `None`, which would pass for an argument that does not apply."""
     return _inputs.as_array(name, value) if value is None else value
@@ -129,13 +140,15 @@ def rows_for_fit(table: Table, intercept: bool, labels: bool = False) -> tuple[R
     """The rows about a point among them, and the features of that point."""
     center, local = table.centers(intercept)
     y = table.y.reshape(len(table.x), -1)
+    if table.y_origin is not None:
+        return Rows(table.x, y, table.weights, local, table.y_origin.ravel(), intercept, centered=True), center
     y_center = lax.stop_gradient(rough_mean(y, table.weights)) if intercept and not labels else jnp.zeros_like(y[0])
     return Rows(table.x, y, table.checked_weights, local, y_center, intercept), center
 
 
 def noise_floor(rows: Rows) -> Array:
     """The variance of the rounding of each output, `(M,)`. It keeps the likelihood of an exact fit finite."""
-    info, y = jnp.finfo(rows.y.dtype), lax.stop_gradient(rows.y)
+    info, y = jnp.finfo(rows.y.dtype), lax.stop_gradient(rows.y + rows.y_center if rows.centered else rows.y)
     size = rough_mean(jnp.abs(y), lax.stop_gradient(rows.weights))
     return jnp.maximum((info.eps / 2 * jnp.where(size > 0, size, 1)) ** 2, info.tiny)
 

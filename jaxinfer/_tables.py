@@ -6,7 +6,6 @@ code turns those into NaN, and `explain` then names the cause.
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
@@ -15,7 +14,9 @@ from jaxinfer import _inputs
 from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.rows import rough_mean
+from jaxinfer._numerics.shards import is_remote
 from jaxinfer._numerics.small import dot
+from jaxinfer._streams import Stream, example, fold
 from jaxinfer.constraints import declared, nonnegative, with_fields
 
 # A column of wide numbers is shifted before it is rounded to float32, if it lies this many ranges from zero.
@@ -29,6 +30,9 @@ class Table(NamedTuple):
     shift: Array | None  # (D,)
     y: Any  # (N, ...), or None
     weights: Array | None  # (N,)
+    # For rows that stand in for a stream: the points near their mean from which `x` and `y` are already measured.
+    x_origin: Array | None = None
+    y_origin: Array | None = None
 
     @property
     def checked_weights(self) -> Array | None:
@@ -42,7 +46,9 @@ class Table(NamedTuple):
 
     def centers(self, intercept: bool) -> tuple[Array, Array]:
         """A point among the rows, as given and as in `x`. The two differ by exactly the shift."""
-        center = rough_mean(self.x, self.weights) if intercept else jnp.zeros_like(self.x[0])
+        center = self.x_origin
+        if center is None:
+            center = rough_mean(self.x, self.weights) if intercept else jnp.zeros_like(self.x[0])
         if self.shift is None:
             return center, center
         given = lax.optimization_barrier(center + self.shift)
@@ -194,9 +200,9 @@ def as_clusters(name: str, value: Any, table: Table) -> int:
 
 def has_gaps(table: Table) -> bool:
     """Whether concrete rows for a fit have any NaN. Each feature needs an observation that has weight."""
-    x = np.asarray(table.x)
-    if not np.isnan(x.min()):
+    if not _inputs.gave_nan(table.x, ()):
         return False
+    x = np.asarray(table.x)
     used = True if table.weights is None or _inputs.is_traced(table.weights) else np.asarray(table.weights)[:, None] > 0
     if not (seen := (~np.isnan(x) & used).any(0)).all():
         raise ValueError(f"x must have an observation of each feature, but feature {seen.argmin()} has none")
@@ -220,7 +226,7 @@ def weighted_sum(values: Array, weights: Array | None) -> Array:
 
 def check_finite(**arrays: Any) -> None:
     for name, x in arrays.items():
-        if x is not None and not isinstance(x, jax.core.Tracer) and not (finite := np.isfinite(np.asarray(x))).all():
+        if x is not None and not _inputs.is_traced(x) and not (finite := np.isfinite(np.asarray(x))).all():
             where = np.argwhere(~finite)[0]
             place = ", ".join(f"{axis} {i}" for axis, i in zip(("row", "column"), where, strict=False))
             if np.isnan(np.asarray(x)[tuple(where)]):
@@ -228,23 +234,33 @@ def check_finite(**arrays: Any) -> None:
             raise ValueError(f"{name} must be finite, but is infinite in {x.dtype} at {place}")
 
 
-def explain(result: Any, table: Table, missing: bool = False, cause: str | None = None) -> None:
+def explain(result: Any, table: Table | Stream, missing: bool = False, cause: str | None = None) -> None:
     """Raise the cause of any NaN in a concrete array computed from `table`, which may have `missing` values.
 
     If the data are finite, that is the model's own `cause`, or by default an overflow.
     """
-    if _inputs.gave_nan(result, table):
+
+    def check(table: Table) -> None:
         check_finite(x=jnp.where(jnp.isnan(table.x), 0, table.x) if missing else table.x, y=table.y)
-        overflow = f"the data are too large: their products overflow {table.x.dtype}. Give them in larger units"
+
+    if _inputs.gave_nan(result, table):
+        fold(check, table)
+        overflow = (
+            f"the data are too large: their products overflow {example(table).x.dtype}. Give them in larger units"
+        )
         raise ValueError(cause or overflow)
 
 
 def flagged(labels: Array) -> Any:
     """NaN if any concrete label is -1, which stands for it among integers."""
-    return labels if _inputs.is_traced(labels) else np.where(np.asarray(labels).min() < 0, np.nan, 0)
+    return (
+        labels
+        if _inputs.is_traced(labels)
+        else np.where((labels if is_remote(labels) else np.asarray(labels)).min() < 0, np.nan, 0)
+    )
 
 
-def explained(result: Array, table: Table, missing: bool = False, cause: str | None = None) -> Array:
+def explained(result: Array, table: Table | Stream, missing: bool = False, cause: str | None = None) -> Array:
     """`result`, after `explain`."""
     explain(result, table, missing, cause)
     return result

@@ -11,6 +11,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs, _tables
+from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import reduce_terms
 from jaxinfer.constraints import positive, real
@@ -18,6 +19,7 @@ from jaxinfer.constraints import positive, real
 __all__ = ["fourier", "polynomial", "rbf"]
 
 
+@on_any_mesh
 def polynomial(x: Any, degree: int, *, interactions: bool = False) -> Array:
     """The powers 1 to `degree` of each feature, lowest first: `(N, degree * D)`.
 
@@ -50,6 +52,7 @@ def _polynomial(x: Array, degree: int, interactions: bool) -> Array:
     return jnp.where(jnp.isinf(features), jnp.nan, features)
 
 
+@on_any_mesh
 def rbf(x: Any, centers: Any, width: Any) -> Array:
     """Gaussian bumps, `exp(-|x - centers[m]|^2 / (2 width^2))`: `(N, M)`.
 
@@ -80,6 +83,7 @@ def _rbf(x: Array, centers: Array, width: Array) -> Array:
     return jnp.exp(-squares / 2)
 
 
+@on_any_mesh
 def fourier(x: Any, frequencies: Any) -> Array:
     """The sines of `2 pi x @ frequencies[m]`, and then the cosines: `(N, 2 M)`.
 

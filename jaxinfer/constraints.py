@@ -19,6 +19,7 @@ import numpy as np
 
 from jaxinfer import _charts
 from jaxinfer._numerics.factor import INDEFINITE
+from jaxinfer._numerics.shards import is_hidden
 
 __all__ = [
     "Constraint",
@@ -55,7 +56,7 @@ class Constraint:
 
     def check(self, name: str, value: Any) -> None:
         """Raise `ValueError` if `value` is concrete and invalid."""
-        if isinstance(value, jax.core.Tracer):
+        if is_hidden(value):
             return
         value = np.asarray(value)
         if not np.isfinite(value).all():

@@ -14,6 +14,7 @@ from jax import Array
 
 from jaxinfer import _inputs, _predictor, _tables
 from jaxinfer._fitting import Fit, closed_form
+from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import least_squares
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import safe_sqrt
@@ -52,9 +53,10 @@ def _accept(params: Params, x: Any, y: Any = None, sample_weight: Any = None) ->
     return params, table
 
 
+@pooling
 def fit(
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     prior_precision: Any = None,
     noise_variance: Any = None,
@@ -67,7 +69,7 @@ def fit(
     open, they have the least norm.
 
     Args:
-        x: `(N, D)`, or `(N,)` for one feature.
+        x: `(N, D)`, or `(N,)` for one feature; or `Chunks` of `(x, y)` or `(x, y, sample_weight)`.
         y: `(N,)` or `(N, M)`.
         prior_precision: A scalar or `(D,)`, for the prior `N(0, 1 / prior_precision)` on each weight. It needs
             `noise_variance`, and the product of the two is the ridge penalty.
@@ -87,7 +89,7 @@ def fit(
             "for a plain ridge penalty, or let bayesian_regression.fit choose it"
         )
     options = {"prior_precision": prior_precision, "noise_variance": noise_variance}
-    table, options = _tables.accept(x, required("y", y), sample_weight, origin="auto" if intercept else None, **options)
+    table, options = _predictor.accept_for_fit(x, y, sample_weight, intercept, **options)
     if table.y.ndim > 2 or table.y.size == 0:
         raise ValueError(f"y must have shape (N,) or (N, M), but got {table.y.shape}")
     _predictor.check_hyperparameter("prior_precision", options["prior_precision"], nonnegative, [table.x.shape[1:]])
@@ -107,8 +109,11 @@ def _fit(table: Table, precision: Array | None, variance: Array | None, intercep
     elif variance.ndim == 0:
         solution = least_squares.solve(rows, jnp.broadcast_to(precision * variance, center.shape))
     else:  # each output has a penalty of its own
-        each = table._replace(y=table.y.T)
-        fits = jax.vmap(lambda t, v: _fit(t, precision, v, intercept), (Table(None, None, 0, None), 0))(each, variance)  # type: ignore[arg-type]
+
+        def of_output(y: Array, y_origin: Array | None, variance: Array) -> Fit[Params]:
+            return _fit(table._replace(y=y, y_origin=y_origin), precision, variance, intercept)
+
+        fits = jax.vmap(of_output)(table.y.T, table.y_origin, variance)
         params = Params(fits.params.weights.T, fits.params.offset, variance, center if intercept else None)
         return closed_form(params, fits.loss.sum())
     errors, weights = solution.squared_errors, solution.coefficients
@@ -124,12 +129,14 @@ def _fit(table: Table, precision: Array | None, variance: Array | None, intercep
     return closed_form(params, loss)
 
 
+@on_any_mesh
 def predict(params: Params, x: Any) -> Array:
     """The mean of `y` for each row: `(N,)`, or `(N, M)`."""
     params, table = _accept(params, x)
     return _tables.explained(_predictor.scores(params, table), table)
 
 
+@on_any_mesh
 def log_prob(params: Params, x: Any, y: Any) -> Array:
     """The log density of each row of `y` given `x`, `(N,)`."""
     params, table = _accept(params, x, required("y", y))
@@ -141,12 +148,14 @@ def _log_prob(params: Params, table: Table) -> Array:
     return _predictor.normal_log_density(_predictor.errors(params, table), params.noise_variance).sum(1)
 
 
+@pooling
 def log_likelihood(params: Params, x: Any, y: Any, *, sample_weight: Any = None) -> Array:
     """The sum of `log_prob`, with any `(N,)` weights."""
     params, table = _accept(params, x, required("y", y), sample_weight)
     return _tables.explained(_tables.weighted_sum(_log_prob(params, table), table.weights), table)
 
 
+@pooling
 def standard_errors(
     params: Params, x: Any, y: Any, *, sample_weight: Any = None, intercept: bool = True
 ) -> StandardErrors:
@@ -176,6 +185,7 @@ def _standard_errors(params: Params, table: Table, intercept: bool) -> tuple[Sta
     return StandardErrors(jnp.multiply.outer(weights, noise), at_zero * noise), freedom
 
 
+@on_any_mesh
 def sample(key: Array, params: Params, x: Any) -> Array:
     """A draw of `y` for each row of `x`."""
     _inputs.check_key(key)

@@ -15,11 +15,14 @@ from jax import Array, lax
 
 from jaxinfer import _charts, _inputs, _tables
 from jaxinfer._fitting import Fit, Update, closed_form, iterate, schedule, with_result
+from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import spectrum
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import reciprocal, safe_sqrt
 from jaxinfer._numerics.rows import Rows
 from jaxinfer._numerics.spectrum import Spectrum
+from jaxinfer._streams import Chunks
+from jaxinfer._streams.stand_ins import stand_ins
 from jaxinfer._tables import Table
 from jaxinfer.constraints import Replaceable, field, nonnegative, parameters
 
@@ -57,6 +60,7 @@ class Params(Replaceable):
         return variances * reciprocal(total, total != 0)
 
 
+@pooling
 def fit(
     x: Any,
     num_components: int,
@@ -72,7 +76,7 @@ def fit(
     The fit is differentiable, also where variances tie, as far as a result does not depend on how a tie is broken.
 
     Args:
-        x: `(N, D)`.
+        x: `(N, D)`; or `Chunks` of `x` or `(x, sample_weight)`, which always get the exact solver.
         num_components: `M`, at most `N` and `D`.
         sample_weight: `(N,)`; a weight of 2 equals the row given twice.
         key: A random key selects the randomised solver, which is faster for a few components of a large matrix.
@@ -86,7 +90,10 @@ def fit(
         [[0.707 0.707]] [1.] 0.25
     """
     plan = schedule("pca.fit", max_iters, tol, progress)
-    table, _ = _tables.accept(x, None, sample_weight)
+    if isinstance(x, Chunks):
+        table, key = stand_ins(x, {"x": x, "sample_weight": sample_weight}), None
+    else:
+        table, _ = _tables.accept(x, None, sample_weight)
     count = _tables.as_components(num_components, table)
     if key is None:
         result = _fit(table, count)
@@ -101,7 +108,8 @@ def fit(
 
 
 def _rows(table: Table) -> Rows:
-    return spectrum.centered(table.x, table.checked_weights)
+    rows = spectrum.centered(table.x, table.checked_weights)
+    return rows if table.x_origin is None else rows.replace(x_center=table.centers(True)[0], centered=True)
 
 
 def _params(rows: Rows, found: Spectrum) -> Params:
@@ -168,6 +176,7 @@ def _finish(steps: Fit, table: Table, summary: _Summary, count: int) -> Fit[Para
     return with_result(steps, params, params.residual_variance)
 
 
+@on_any_mesh
 def transform(params: Params, x: Any, *, whiten: bool = False) -> Array:
     """The `(N, M)` scores of the rows. Whitened ones have unit variance, or are zero for a component without any."""
     params, table, _ = _tables.accept_params(params, Params, _AXES, x)
@@ -181,6 +190,7 @@ def _transform(params: Params, x: Array, whiten: bool) -> Array:
     return _tables.project(x, params.mean, axes)
 
 
+@on_any_mesh
 def reconstruct(params: Params, scores: Any, *, whiten: bool = False) -> Array:
     """The `(N, D)` rows that have the `(N, M)` scores; the inverse of `transform` with the same `whiten`."""
     params, scores = _tables.accept_latents(params, Params, _AXES, "scores", scores)

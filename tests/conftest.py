@@ -15,6 +15,9 @@ jax.config.update("jax_traceback_in_locations_limit", 0)
 jax.config.update("jax_persistent_cache_min_compile_time_secs", 0)
 
 
+jax.config.update("jax_num_cpu_devices", 4)
+
+
 def compile_quickly(quick):
     """Spare optimising machine code for tiny data, which then rounds differently. XLA's own rewrites stay on."""
     jax.config.update("jax_disable_most_optimizations", quick)

@@ -2,10 +2,12 @@
 
 import math
 import numbers
+import os
 import sys
 import time
 import warnings
 from collections.abc import Callable
+from pathlib import Path
 from typing import Any, NamedTuple
 
 import jax
@@ -16,6 +18,9 @@ from jax import Array, lax
 from jaxinfer import _inputs
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.loops import select
+from jaxinfer._numerics.shards import spans_processes
+from jaxinfer._streams import Stream
+from jaxinfer._streams.summaries import on_host
 
 # An eager fit returns to Python about this often, in seconds, so that Ctrl-C and the progress bar work.
 CHUNK_SECONDS = 0.1
@@ -149,9 +154,13 @@ def _begin(starts: Any, num_observations: Any, max_iters: int, tol: float | None
 
 
 def _take_step(step: Step, state: _State, data: Any, tolerance: Array) -> _State:
-    """One step. `tolerance` holds the first and the largest one for the total loss; a negative one is never met."""
-    fit, candidate = state.fit, state.candidate
-    update, count = step(candidate.params, data), fit.num_iters + 1
+    return _record(state, step(state.candidate.params, data), tolerance)
+
+
+@compiled()
+def _record(state: _State, update: Update, tolerance: Array) -> _State:
+    """`tolerance` holds the first and the largest one for the total loss; a negative one is never met."""
+    fit, candidate, count = state.fit, state.candidate, state.fit.num_iters + 1
     update = update._replace(collapsed=jnp.asarray(update.collapsed, jnp.int32), final=jnp.asarray(update.final))
     improved = update.loss < state.lowest
     lowest_at = jnp.where(improved, count, state.lowest_at)
@@ -177,7 +186,7 @@ def _first(states: _State, among: Array) -> Array:
 
 
 def _ended(states: _State) -> Array:
-    return states.fit.converged | states.failed | (states.fit.num_iters >= states.fit.loss_history.shape[1])
+    return states.fit.converged | states.failed | (states.fit.num_iters >= states.fit.loss_history.shape[-1])
 
 
 @compiled()
@@ -273,19 +282,27 @@ def _run_eagerly(step: Step, plan: Schedule, race: Race, states: _State, data: A
             reached = min(begun, runs) * race.heat + max(begun - runs, 0) * final - int(news.left)
             bar.set_postfix_str(f"loss {news.loss:.7g}", refresh=False)
             bar.update(min(reached, bar.total) - bar.n)
-    fit = _best(states)
-    if plan.warn:
-        warn_unless_converged(plan, fit, stacklevel=5)
-    return fit
+    return _best(states)
 
 
-def warn_unless_converged(plan: Schedule, fit: Fit, reason: str | None = None, stacklevel: int = 3) -> None:
+def _run_on_stream(step: Step, plan: Schedule, states: _State, data: Any, tolerance: Array) -> Fit:
+    """One start, whose steps run in Python because they read chunks."""
+    state = jax.tree.map(lambda x: x[0], states)
+    with _progress_bar(plan, plan.max_iters + 1) as bar:
+        while not on_host(_ended(state)):
+            state = _take_step(step, state, data, tolerance)
+            bar.set_postfix_str(f"loss {state.fit.loss:.7g}", refresh=False)
+            bar.update()
+    return _best(jax.tree.map(lambda x: x[None], state))
+
+
+def warn_unless_converged(plan: Schedule, fit: Fit, reason: str | None = None) -> None:
     """Warn about a concrete fit that has a loss but has not converged."""
     if plan.tol != 0 and not fit.converged and math.isfinite(fit.loss):
         failed = fit.num_iters < plan.max_iters
         reason = reason or ("its next step gave a loss that is not finite" if failed else "raise max_iters, or tol")
         message = f"{plan.name} did not converge in {fit.num_iters} steps; {reason}"
-        warnings.warn(message, ConvergenceWarning, stacklevel=stacklevel)
+        warnings.warn(message, ConvergenceWarning, skip_file_prefixes=(str(Path(__file__).parents[1]) + os.sep,))
 
 
 def iterate(step: Step, starts: Any, data: Any, num_observations: Any, plan: Schedule, race: Race | None = None) -> Fit:
@@ -294,7 +311,7 @@ def iterate(step: Step, starts: Any, data: Any, num_observations: Any, plan: Sch
     Args:
         step: `(params, data) -> Update`. Static, so equal functions must compare equal to be compiled once.
         starts: The parameters from which to start: a list, or stacked along a leading axis.
-        data: A pytree for `step`.
+        data: A pytree for `step`. If it holds a `Stream`, there must be one start.
         num_observations: What `plan.tol` is multiplied by.
         plan: From `schedule`.
         race: How to drop poor starts early. Without it, or with a `tol` of zero, all run to the end.
@@ -305,6 +322,14 @@ def iterate(step: Step, starts: Any, data: Any, num_observations: Any, plan: Sch
     states, tolerance = _begin(starts, num_observations, plan.max_iters, plan.tol)
     if race is None or plan.tol == 0 or race.heat >= plan.max_iters or race.finalists >= len(states.failed):
         race = Race(plan.max_iters, 0)
-    if _inputs.is_traced((states, data, tolerance)):
-        return _run_traced(step, plan._replace(progress=None), race, states, data, tolerance)
-    return _run_eagerly(step, plan, race, states, jax.device_put(data), tolerance)
+    arguments = states, data, tolerance
+    if any(isinstance(leaf, Stream) for leaf in jax.tree.leaves(data)):
+        fit = _run_on_stream(step, plan, *arguments)
+    elif _inputs.is_traced(arguments) or spans_processes(arguments):
+        # Several processes must run the same programs, so their clocks cannot decide when to return to Python.
+        fit = _run_traced(step, plan._replace(progress=None), race, *arguments)
+    else:
+        fit = _run_eagerly(step, plan, race, states, jax.device_put(data), tolerance)
+    if plan.warn and not _inputs.is_traced(fit):
+        warn_unless_converged(plan, fit)
+    return fit

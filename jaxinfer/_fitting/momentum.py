@@ -31,21 +31,26 @@ class _Step:
     plain: Step
 
     def __call__(self, state: _State, data: Any) -> Update:
-        new, old = self.plain(state.trial, data), state.update
-        new = new._replace(collapsed=jnp.asarray(new.collapsed, jnp.int32), final=jnp.asarray(new.final))
-        noise = 2 * jnp.finfo(new.loss.dtype).eps * jnp.abs(new.loss)
-        taken = (state.streak <= 0) | ((new.loss <= old.loss + noise) & jnp.isfinite(new.loss))
-        # Where rounding hides the change of the loss, a gain that grows is the sign of an overshoot.
-        steady = ((new.loss < old.loss - noise) | (new.gain < old.gain)) & (new.collapsed == old.collapsed)
-        streak = jnp.where(taken & steady, state.streak + 1, jnp.minimum(state.streak + 1, 0))
-        best, update = select(taken, (state.trial, new), (state.best, old))
-        push = jnp.maximum(streak, 0).astype(noise.dtype)
-        trial = jax.tree.map(lambda now, before: now + push / (push + 3) * (now - before), update.params, old.params)
-        return update._replace(
-            params=_State(trial, best, update, streak),
-            gain=jnp.where(taken, new.gain, jnp.inf),
-            final=taken & new.final,
-        )
+        return _judge(state, self.plain(state.trial, data))
+
+
+@compiled()
+def _judge(state: _State, new: Update) -> Update:
+    old = state.update
+    new = new._replace(collapsed=jnp.asarray(new.collapsed, jnp.int32), final=jnp.asarray(new.final))
+    noise = 2 * jnp.finfo(new.loss.dtype).eps * jnp.abs(new.loss)
+    taken = (state.streak <= 0) | ((new.loss <= old.loss + noise) & jnp.isfinite(new.loss))
+    # Where rounding hides the change of the loss, a gain that grows is the sign of an overshoot.
+    steady = ((new.loss < old.loss - noise) | (new.gain < old.gain)) & (new.collapsed == old.collapsed)
+    streak = jnp.where(taken & steady, state.streak + 1, jnp.minimum(state.streak + 1, 0))
+    best, update = select(taken, (state.trial, new), (state.best, old))
+    push = jnp.maximum(streak, 0).astype(noise.dtype)
+    trial = jax.tree.map(lambda now, before: now + push / (push + 3) * (now - before), update.params, old.params)
+    return update._replace(
+        params=_State(trial, best, update, streak),
+        gain=jnp.where(taken, new.gain, jnp.inf),
+        final=taken & new.final,
+    )
 
 
 @compiled()

@@ -49,6 +49,10 @@ class Numbers:
         """`self @ matrix` in each lane."""
         return (self[..., None, :] * matrix).sum(-3)[..., 0, :, :]
 
+    def shifted(self, exponent: Array) -> Self:
+        """Times two to the power of whole numbers."""
+        raise NotImplementedError
+
     def stored(self) -> Self:
         """The same, computed once. XLA would otherwise repeat the work for each entry of an outer product."""
         return jax.tree.map(small.stored, self)
@@ -107,6 +111,9 @@ class Plain(Numbers):
         if matrix.value.shape[-1] == 1 and suits_library(*self.value.shape[-2:]):
             return type(self)(jnp.matmul(matrix.value[..., 0].T, self.value, precision="highest"))
         return type(self)(small.reduce_terms(jnp.add, jnp.multiply, _entries(self.value), matrix.value))
+
+    def shifted(self, exponent: Array) -> Self:
+        return type(self)(self.value * _power_of_two(exponent, _bits(exponent.dtype)[2]))
 
     def agrees(self, other: Self) -> Array:
         return _close(self.value, other.value, self.value + self.floor(self.value.dtype) / ROUNDINGS)
@@ -201,6 +208,9 @@ class Wide(Numbers):
             small.reduce_terms(jnp.add, term, _entries(self.mantissa), matrix.mantissa, *exponents, size=3), top
         )
 
+    def shifted(self, exponent: Array) -> Self:
+        return type(self)(self.mantissa, self.exponent + exponent)
+
     def _scaled(self, x: Array, exponent: Array) -> Self:
         result = self.of(small.stored(x))
         return type(self)(result.mantissa, result.exponent + exponent).stored()
@@ -260,6 +270,9 @@ class Differentiable(Numbers):
         inverse = 1 / jnp.where(other.mantissa == 0, jnp.inf, other.mantissa)
         return type(self)(self.mantissa * inverse, self.exponent - other.exponent, self.size / other.size)
 
+    def shifted(self, exponent: Array) -> Self:
+        return type(self)(self.mantissa, self.exponent + lax.stop_gradient(exponent), self.size)
+
     def sum(self, axis: int) -> Self:
         alive = self.mantissa != 0
         counts = alive | ~alive.any(axis, keepdims=True)
@@ -304,3 +317,11 @@ class Best(Numbers):
 
     def agrees(self, other: Self) -> Array:
         return _close(self.score, other.score, 1 + jnp.minimum(jnp.abs(self.score), jnp.abs(other.score)) / 4)
+
+
+def as_floats(numbers: Plain | Wide | Differentiable) -> tuple[Array, Array]:
+    """Floats, and the exponents by which they must be `shifted` to give the numbers back."""
+    if isinstance(numbers, Plain):
+        return numbers.value, jnp.zeros_like(numbers.value)
+    zero = numbers.mantissa == 0
+    return jnp.where(zero, numbers.value, numbers.mantissa), jnp.where(zero, 0, numbers.exponent)

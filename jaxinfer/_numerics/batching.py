@@ -1,5 +1,6 @@
 """Batches of independent problems. Every leaf has a leading batch axis, of length one if the problems share it."""
 
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxinfer._numerics import device, shards
 from jaxinfer._numerics.loops import Outputs
 
 
@@ -17,11 +19,13 @@ def batch_size(tree: Any) -> int:
 def absorb_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
     """Make `jax.vmap` lengthen the batch of `function`, which thus keeps its own layout and its real branches.
 
-    The result can be differentiated only through an enclosing `jax.custom_jvp`.
+    Each device runs it on its own part of the batch, tuned to its platform. The result can be differentiated only
+    through an enclosing `jax.custom_jvp`.
     """
-    wrapped = jax.custom_batching.custom_vmap(function)
+    local = jax.custom_batching.custom_vmap(lambda *args: device.specialized(function, *args))
+    wrapped = functools.partial(shards.each, local)
 
-    @wrapped.def_vmap
+    @local.def_vmap
     def rule(outer: int, mapped: list[Any], *args: Any) -> tuple[Any, Any]:
         args = jax.tree.map(lambda x, is_mapped: x if is_mapped else x[None], args, tuple(mapped))
         inner = max(leaf.shape[1] for leaf in jax.tree.leaves(args))
@@ -31,7 +35,9 @@ def absorb_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
                 return x[0]
             return jnp.broadcast_to(x, (outer, inner, *x.shape[2:])).reshape(outer * inner, *x.shape[2:])
 
-        outputs = jax.tree.map(lambda x: x.reshape(outer, inner, *x.shape[1:]), wrapped(*jax.tree.map(merge, args)))
+        with shards.item_axes(None):  # the mapped axis may be the sharded one
+            outputs = wrapped(*jax.tree.map(merge, args))
+        outputs = jax.tree.map(lambda x: x.reshape(outer, inner, *x.shape[1:]), outputs)
         return outputs, jax.tree.map(lambda _: True, outputs)
 
     return wrapped
@@ -40,6 +46,12 @@ def absorb_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
 def spread(outputs: Outputs, size: int) -> Outputs:
     """Give shared outputs the whole batch axis."""
     return {name: jnp.broadcast_to(x, (size, *x.shape[1:])) for name, x in outputs.items()}
+
+
+def steps_from(x: Array, starts: Array, count: int) -> Array:
+    """`count` steps of each sequence in `(B or 1, T, ...)`, from its own start. A sharded batch stays so."""
+    index = (starts[:, None] + jnp.arange(count)).reshape(len(starts), count, *[1] * (x.ndim - 2))
+    return jnp.take_along_axis(x, index, 1, mode="clip")
 
 
 def map_blocks(function: Callable[..., Outputs], args: tuple[Any, ...], limit: int) -> Outputs:

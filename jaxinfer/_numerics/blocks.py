@@ -8,10 +8,18 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer._numerics.loops import zeros
+from jaxinfer._numerics import device, shards
+from jaxinfer._numerics.loops import add_compensated, zeros
 
 # A block has about this many numbers, and a number of rows within these limits.
 ENTRIES, FEWEST_ROWS, MOST_ROWS = 2**19, 256, 2**15
+# An accelerator has no cache to fit, and blocks so many times as large spare it launches.
+ACCELERATOR_FACTOR = 64
+
+
+def for_device(size: int) -> int:
+    """The size of a block, given that for the CPU."""
+    return size if device.is_cpu() else ACCELERATOR_FACTOR * size
 
 
 @dataclasses.dataclass(frozen=True)
@@ -30,7 +38,9 @@ class Blocks:
     @classmethod
     def of(cls, total: int, entries: int, least: int = 0) -> "Blocks":
         """For work that needs so many numbers for each row, and blocks of `least` rows."""
-        return cls.of_at_most(total, min(max(ENTRIES // entries, FEWEST_ROWS, least), MOST_ROWS))
+        return cls.of_at_most(
+            total, min(max(for_device(ENTRIES) // entries, FEWEST_ROWS, least), for_device(MOST_ROWS))
+        )
 
     def start(self, index: Array | int) -> Array:
         return jnp.minimum(index * self.size, self.total - self.size)
@@ -46,9 +56,30 @@ class Blocks:
         fresh = (self.start(index) + jnp.arange(self.size) >= index * self.size).astype(dtype)
         return fresh if weights is None else fresh * self.take(index, weights)
 
+    def _of_shard(self, arrays: Any) -> "Blocks":
+        total = len(jax.tree.leaves(arrays)[0])
+        return self if total == self.total else self.of_at_most(total, self.size)
+
     def sum(self, function: Callable[..., Any], weights: Array | None, *arrays: Any) -> Any:
         """The sum of `function(weights, *arrays)` over the blocks. It is compensated, and so loses no digits."""
+        return shards.total(lambda *x: self._of_shard(x)._sum(function, *x), weights, *arrays)
 
+    def each(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        """Join the results of `function(*arrays)`, which have a leading axis of rows."""
+        return shards.each(lambda *x: self._of_shard(x)._each(function, *x), *arrays)
+
+    def stack(self, function: Callable[..., Any], weights: Array | None, *arrays: Any) -> Any:
+        """`function(weights, *arrays)` of each block, stacked."""
+
+        def of_shard(weights: Array | None, *arrays: Any) -> Any:
+            own, dtype = self._of_shard(arrays), arrays[0].dtype
+            return lax.map(
+                lambda i: function(own.weights(i, weights, dtype), *own.take(i, arrays)), jnp.arange(own.count)
+            )
+
+        return shards.stacked(of_shard, weights, *arrays)
+
+    def _sum(self, function: Callable[..., Any], weights: Array | None, *arrays: Any) -> Any:
         @jax.jit  # traced once, for the shapes and for the loop
         def block(index: Array | int) -> Any:
             return function(self.weights(index, weights, arrays[0].dtype), *self.take(index, arrays))
@@ -57,17 +88,13 @@ class Blocks:
             return block(0)
 
         def add(sums: tuple[Any, Any], index: Array) -> tuple[tuple[Any, Any], None]:
-            terms = jax.tree.map(jnp.subtract, jax.checkpoint(block)(index), sums[1])
-            new = jax.tree.map(jnp.add, sums[0], terms)
-            excess = jax.tree.map(lambda new, old, term: lax.stop_gradient(new - old - term), new, sums[0], terms)
-            return (new, excess), None
+            return add_compensated(sums, jax.checkpoint(block)(index)), None
 
         indices = jnp.arange(self.count)
         start = zeros(block.eval_shape(indices[0]))
         return lax.scan(add, (start, start), indices)[0][0]
 
-    def each(self, function: Callable[..., Any], *arrays: Any) -> Any:
-        """Join the results of `function(*arrays)`, which have a leading axis of rows."""
+    def _each(self, function: Callable[..., Any], *arrays: Any) -> Any:
         if self.count == 1:
             return function(*arrays)
         block = jax.jit(lambda index: function(*self.take(index, arrays)))

@@ -15,7 +15,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer._numerics import small
+from jaxinfer._numerics import device, small
 from jaxinfer._numerics.small import matmul, row_sums, transpose
 
 # A covariance scaled to a unit diagonal is indefinite, not merely rounded, when it is this far from any valid one.
@@ -173,7 +173,7 @@ def orthogonalize(factor: Factor, floors: Array, *, constant: bool = False) -> O
 
     lanes = jnp.broadcast_shapes(factor.basis.shape[2:], factor.frozen().weights.shape[1:], floors.shape[1:])
     rows = jnp.broadcast_to(factor.basis, (*factor.basis.shape[:2], *lanes))
-    unroll = len(floors) <= UNROLLED and jax.default_backend() != "cpu"
+    unroll = len(floors) <= UNROLLED and not device.is_cpu()
     return (_eliminate_unrolled if unroll else _eliminate_in_loop)(regress, rows, floors)
 
 

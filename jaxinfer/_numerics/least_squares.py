@@ -109,8 +109,9 @@ def by_gram(
 
 def _factorize_wide(rows: Rows, precision: Array | None, scaled: bool, power: float) -> Factored:
     """The same from the products of the rows, which are no more than the columns."""
-    roots = rows.map(lambda _, __, weights: jnp.sqrt(weights), least=len(rows.y))[0]
-    parts = [part[0] * roots[:, None] for part in rows.map(lambda x, y, _: (x.T, y.T), least=len(rows.y))]
+    *parts, weights = rows.whole()
+    roots = jnp.sqrt(weights)
+    parts = [part.T * roots[:, None] for part in parts]
     ones, squares, floors = roots * lax.rsqrt(rows.count), (parts[0] ** 2).sum(0), floors_of(rows)
     means = jnp.concatenate([dot(roots, part) for part in parts]) / rows.count * rows.intercept
     if rows.intercept:  # a reflection moves the means into the heaviest row, which is dropped

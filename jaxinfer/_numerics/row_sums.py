@@ -11,11 +11,11 @@ from jax import Array
 from jax.custom_derivatives import SymbolicZero
 from jax.interpreters.partial_eval import dce_jaxpr
 
-from jaxinfer._numerics.blocks import Blocks
+from jaxinfer._numerics import shards
+from jaxinfer._numerics.blocks import Blocks, for_device
 
 # The largest array of a block has about this many numbers. A function and its gradient hold dozens of them.
-# The CPU's size fits its cache; an accelerator's spares launches, and is not measured.
-ENTRIES, ACCELERATOR_ENTRIES, FEWEST_ROWS = 2**17, 2**22, 8
+ENTRIES, FEWEST_ROWS = 2**17, 8
 
 
 def _pruned(traced: Any) -> Any:
@@ -35,8 +35,7 @@ def _blocks(function: Callable[..., Any], *rows: Array) -> Blocks:
     # Arrays of which each row has its own are those whose size has this prime factor.
     prime = 1009
     width = max([size // prime for size in sizes(prime) if size % prime == 0] + [math.prod(x.shape[1:]) for x in rows])
-    entries = ENTRIES if jax.default_backend() == "cpu" else ACCELERATOR_ENTRIES
-    return Blocks.of_at_most(len(rows[0]), max(entries // width, FEWEST_ROWS))
+    return Blocks.of_at_most(len(rows[0]), max(for_device(ENTRIES) // width, FEWEST_ROWS))
 
 
 def map_rows(function: Callable[..., Any], *rows: Array) -> Any:
@@ -46,6 +45,10 @@ def map_rows(function: Callable[..., Any], *rows: Array) -> Any:
 
 def sum_rows(function: Callable[..., Array], held: Any, weights: Array, *rows: Array) -> Array:
     """The weighted sum of the scalars `function(held, *row)`. One pass gives it with its gradient in `held`."""
+    return shards.total(functools.partial(_sum_shard, function, held), weights, *rows)
+
+
+def _sum_shard(function: Callable[..., Array], held: Any, weights: Array, *rows: Array) -> Array:
     leaves, structure = jax.tree.flatten(held)
     first = [jax.ShapeDtypeStruct(x.shape[1:], x.dtype) for x in rows]
     # What the function captures becomes an argument, since a derivative rule sees nothing else.

@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinfer._numerics.blocks import Blocks
+from jaxinfer._numerics import shards
+from jaxinfer._numerics.blocks import Blocks, for_device
 from jaxinfer._numerics.small import dot, inner_products, stored
 
 # A block has at most this many rows, and this many numbers.
@@ -47,6 +48,7 @@ class Rows:
         intercept: Whether the model has one.
         window: The regressors of row `n` are `x[n : n + window]`, flattened. So `x` has at least `N + window - 1` rows,
             and `K / window` columns.
+        centered: Whether the centres have been subtracted from `x` and `y` already.
     """
 
     x: Array
@@ -56,6 +58,7 @@ class Rows:
     y_center: Array
     intercept: bool = dataclasses.field(metadata={"static": True})
     window: int = dataclasses.field(default=1, metadata={"static": True})
+    centered: bool = dataclasses.field(default=False, metadata={"static": True})
 
     @property
     def size(self) -> int:
@@ -95,13 +98,34 @@ class Rows:
 
         `function` needs `scratch` numbers for each row, and blocks of `least` rows whatever their size.
         """
+        return self._by_shard(shards.stacked, lambda rows: rows._map(function, scratch, least))
+
+    def _by_shard(self, join: Callable[..., Any], function: Callable[["Rows"], Any]) -> Any:
+        """Each device gets its share of the rows, and the rows of `x` after it that its last windows reach."""
+        parts, spare = shards.number(self.x), len(self.x) - len(self.y)
+        if parts == 1:
+            return function(self)
+        y, weights, after = self.y, self.weights, None
+        if spare:
+            weights = jnp.pad(jnp.ones_like(y[:, 0]) if weights is None else weights, (0, spare))
+            y = jnp.pad(y, [(0, spare), (0, 0)])
+            index = np.arange(1, parts + 1)[:, None] * (len(y) // parts) + np.arange(self.window)
+            after = self.x[np.minimum(index.ravel(), len(y) - 1)]
+
+        def of_shard(x: Array, y: Array, weights: Array | None, after: Array | None) -> Any:
+            return function(self.replace(x=x if after is None else jnp.concatenate([x, after]), y=y, weights=weights))
+
+        return join(of_shard, self.x, y, weights, after)
+
+    def _map(self, function: Callable[[Array, Array, Array], Any], scratch: int, least: int) -> Any:
         width = 1 + self.size + self.y.shape[1] + scratch
-        blocks = Blocks.of_at_most(len(self.y), max(min(BLOCK_ROWS, BLOCK_ENTRIES // width), least))
+        blocks = Blocks.of_at_most(len(self.y), max(for_device(min(BLOCK_ROWS, BLOCK_ENTRIES // width)), least))
         count, size = blocks.count, blocks.size
+        x_center, y_center = (0, 0) if self.centered else (self.x_center, self.y_center)
 
         def block(index: Array | int) -> Any:
-            x = (lax.dynamic_slice_in_dim(self.x, blocks.start(index), size + self.window - 1) - self.x_center).T
-            y = (blocks.take(index, self.y) - self.y_center).T
+            x = (lax.dynamic_slice_in_dim(self.x, blocks.start(index), size + self.window - 1) - x_center).T
+            y = (blocks.take(index, self.y) - y_center).T
             weights = blocks.weights(index, self.weights, y.dtype)
             return function(self.join([x[:, i : i + size] for i in range(self.window)]), y, weights)
 
@@ -109,9 +133,15 @@ class Rows:
             return jax.tree.map(lambda x: x[None], block(0))
         return lax.map(jax.checkpoint(block), jnp.arange(count))
 
-    def sum(self, function: Callable[[Array, Array, Array], Any], **options: int) -> Any:
+    def sum(self, function: Callable[[Array, Array, Array], Any], *, scratch: int = 0, least: int = 32) -> Any:
         """The sum of `map`, taken after the loop, because a running sum loses digits."""
-        return jax.tree.map(lambda x: x.sum(0), self.map(function, **options))
+        return self._by_shard(
+            shards.total, lambda rows: jax.tree.map(lambda x: x.sum(0), rows._map(function, scratch, least))
+        )
+
+    def whole(self) -> tuple[Array, Array, Array]:
+        """All rows as one block."""
+        return jax.tree.map(lambda x: x[0], self._map(lambda *block: block, 0, len(self.y)))
 
     def predict(self, coefficients: Array, x: Array) -> Array:
         """The `(M, B)` predictions for a block, of `(1 + K, M)` coefficients whose first row is the offset."""

@@ -19,19 +19,19 @@ DATA_ROUNDINGS, SOLVER_ROUNDINGS = 0.5, 6
 FEW_ROWS, SUM_ROUNDINGS = 128, 100
 
 
-def _columns(rows: Rows, function: Callable[[Array], Array]) -> Array:
-    """Stack `function` of the blocks of ones, regressors and targets, times the roots of their weights."""
+def _columns(rows: Rows, function: Callable[[Array], Array], summed: bool = False) -> Array:
+    """Stack or sum `function` of the blocks of ones, regressors and targets, times the roots of their weights."""
 
     def block(x: Array, y: Array, weights: Array) -> Array:
         roots = jnp.sqrt(weights)
         return function(rows.join([roots[None], x * roots if rows.is_narrow else (x.T * roots[:, None]).T, y * roots]))
 
-    return rows.map(block, least=ROWS_PER_COLUMN * (1 + rows.size + rows.y.shape[1]))
+    return (rows.sum if summed else rows.map)(block, least=ROWS_PER_COLUMN * (1 + rows.size + rows.y.shape[1]))
 
 
 def moments(rows: Rows) -> Array:
     """The weighted products of ones, regressors and targets with each other."""
-    return _columns(rows, lambda columns: inner_products(columns, columns)).sum(0)
+    return _columns(rows, lambda columns: inner_products(columns, columns), summed=True)
 
 
 def floors_of(rows: Rows) -> Array:

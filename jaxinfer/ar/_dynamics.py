@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer import _inputs, lgssm
+from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import factor
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.least_squares import precise_dot
@@ -74,6 +75,7 @@ def _default_start(params: Params) -> _Stationary:
     return _solve(params.replace(coefficients=jnp.where(stable, params.coefficients, 0)))._replace(stable=stable)
 
 
+@on_any_mesh
 def is_stable(params: Params) -> Array:
     """Whether all eigenvalues of the companion matrix are inside the unit circle, so that the past is forgotten.
 
@@ -87,6 +89,7 @@ def is_stable(params: Params) -> Array:
     return _stationary(accept_params(params)[0], 1)[1]
 
 
+@on_any_mesh
 def stationary_distribution(params: Params, *, num_steps: int = 1) -> Gaussian:
     """The law that a step has in the long run. An unstable model is an error, or gives NaN under a trace.
 
@@ -121,6 +124,7 @@ def _stationary(params: Params, num_steps: int) -> tuple[Gaussian, Array]:
     return jax.tree.map(lambda x: x * jnp.where(valid, 1, jnp.nan).astype(x.dtype), law), solved.stable
 
 
+@on_any_mesh
 def sample(key: Array, params: Params, num_steps: int, *, num_sequences: int | None = None) -> Array:
     """Simulate the model, differentiably.
 
@@ -168,6 +172,7 @@ def _sample(key: Array, params: Params, length: int, batch: int | None) -> Array
     return y[0] if batch is None else y
 
 
+@on_any_mesh
 def to_lgssm(params: Params) -> lgssm.Params:
     """The same model in state-space form, whose smoother fills gaps.
 

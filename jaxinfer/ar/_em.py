@@ -94,9 +94,8 @@ class Step:
             fields, more = _em.maximize_initial(
                 _gaps.state_space(params, params.initial_mean, params.initial_cov),
                 self.free,
-                windows[:, 0] + center,
-                started[:, None] * outputs["first_cov"][:, 0],
-                started,
+                _em.as_rows(started[:, None], windows[:, :1] + (center - params.initial_mean.ravel())[:, None]),
+                (started[:, None] * outputs["first_cov"][:, 0]).sum(0),
             )
             new = new.replace(**{name: x.reshape(getattr(params, name).shape) for name, x in fields.items()})
             gain += more

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._fitting import Fit, Schedule, closed_form, closed_unless, iterate, schedule, without_history
+from jaxinfer._meshes import pooling
 from jaxinfer._numerics import least_squares
 from jaxinfer._numerics.batching import branch
 from jaxinfer._numerics.compile import compiled
@@ -18,6 +19,7 @@ from jaxinfer.ar._params import Data, Params, accept, accept_data, check_density
 from jaxinfer.constraints import declared, frozen_fields
 
 
+@pooling
 def fit(
     y: Any,
     order: int,
@@ -139,6 +141,7 @@ def _fit_either_way(data: Data, order: int, step: _em.Step, plan: Schedule) -> F
     return closed_unless(missing, closed, run, (closed.params, data), plan)
 
 
+@pooling
 def fit_em(
     params: Params,
     y: Any,

@@ -7,8 +7,9 @@ import numpy as np
 from jax import Array
 
 from jaxinfer import _inputs
+from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import factor
-from jaxinfer._numerics.batching import branch
+from jaxinfer._numerics.batching import branch, steps_from
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import from_lanes, to_lanes
 from jaxinfer.ar import _gaps, _recursion
@@ -17,6 +18,7 @@ from jaxinfer.distributions import Gaussian
 from jaxinfer.lgssm import _jobs
 
 
+@on_any_mesh
 def log_prob(params: Params, y: Any, *, lengths: Any = None) -> Array:
     """`log p(y)` of each sequence if there is an initial law, and otherwise `log p(y[order:] | y[:order])`.
 
@@ -43,6 +45,7 @@ def log_prob(params: Params, y: Any, *, lengths: Any = None) -> Array:
     return result
 
 
+@pooling
 def log_likelihood(params: Params, y: Any, *, lengths: Any = None) -> Array:
     """The sum of `log_prob` over the sequences, a scalar."""
     values = log_prob(params, y, lengths=lengths)
@@ -64,6 +67,7 @@ def _log_prob(params: Params, data: Data, gaps: bool | None) -> Array:
     return data.unbatch(branch(gaps, jnp.isnan(data.y), complete, incomplete))
 
 
+@on_any_mesh
 def forecast(params: Params, y: Any, num_steps: int, *, lengths: Any = None) -> Gaussian:
     """The marginal law of each of the `num_steps` steps after the end of each sequence, for known parameters.
 
@@ -104,7 +108,7 @@ def _forecast(params: Params, data: Data, num_steps: int, gaps: bool | None) -> 
     dtype, order, short = data.y.dtype, params.order, data.ends < params.order
 
     def last(x: Array, ends: Array, count: int) -> Array:
-        return x[jnp.arange(batch)[:, None], ends[:, None] - count + jnp.arange(count)]
+        return steps_from(x, ends - count, count)
 
     windows = last(data.y, data.ends, order)
 

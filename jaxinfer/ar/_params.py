@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer import _inputs
+from jaxinfer._numerics.shards import is_remote
 from jaxinfer.constraints import Replaceable, declared, field, parameters, positive_semidefinite
 
 
@@ -106,8 +107,7 @@ def accept_data(y: Any, lengths: Any, size: int | None = None) -> tuple[Data, bo
     """Check converted data. Also says whether they have gaps, or `None` if that is known only at run time."""
     length = _inputs.sequence_shape("y", y, size)[1]
     data = Data(y, _inputs.as_lengths(lengths, y))
-    on_accelerator = isinstance(y, jax.Array) and jax.default_backend() != "cpu"
-    xp: Any = jnp if on_accelerator or _inputs.is_traced(data) else np
+    xp: Any = jnp if is_remote(y) or _inputs.is_traced(data) else np
     if xp is np and np.isfinite(y).all():
         return data, False
     _inputs.check_sequence_values("y", y, data.lengths, missing=True)

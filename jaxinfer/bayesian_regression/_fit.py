@@ -10,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxinfer import _inputs, _predictor, _tables
 from jaxinfer._fitting import Fit, closed_form, iterate, schedule
+from jaxinfer._meshes import pooling
 from jaxinfer._numerics import least_squares
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import reciprocal
@@ -23,9 +24,10 @@ from jaxinfer.bayesian_regression._posterior import Params
 from jaxinfer.constraints import positive
 
 
+@pooling
 def fit(
     x: Any,
-    y: Any,
+    y: Any = None,
     *,
     prior_precision: Any = None,
     noise_variance: Any = None,
@@ -42,7 +44,7 @@ def fit(
     whole range, so the history has one entry.
 
     Args:
-        x: `(N, D)`, or `(N,)` for one feature.
+        x: `(N, D)`, or `(N,)` for one feature; or `Chunks` of `(x, y)` or `(x, y, sample_weight)`.
         y: `(N,)`.
         prior_precision: A positive scalar, or `(D,)`.
         noise_variance: A positive scalar.
@@ -64,7 +66,7 @@ def fit(
     if per_feature and prior_precision is not None:
         raise ValueError("per_feature=True learns the precisions, so prior_precision must be None")
     options = {"prior_precision": prior_precision, "noise_variance": noise_variance}
-    table, options = _tables.accept(x, required("y", y), sample_weight, origin="auto" if intercept else None, **options)
+    table, options = _predictor.accept_for_fit(x, y, sample_weight, intercept, **options)
     table, given = table._replace(y=_tables.as_vector("y", table.y)), Hyper(*options.values())
     _predictor.check_hyperparameter("prior_precision", given.precision, positive, [table.x.shape[1:]])
     _predictor.check_hyperparameter("noise_variance", given.variance, positive, [])
@@ -88,8 +90,15 @@ def fit(
     return result
 
 
+@pooling
 def log_evidence(
-    x: Any, y: Any, *, prior_precision: Any, noise_variance: Any, sample_weight: Any = None, intercept: bool = True
+    x: Any,
+    y: Any = None,
+    *,
+    prior_precision: Any,
+    noise_variance: Any,
+    sample_weight: Any = None,
+    intercept: bool = True,
 ) -> Array:
     """The log density of `y` with the weights and the intercept integrated out. The arguments are those of `fit`."""
     given = {"prior_precision": prior_precision, "noise_variance": noise_variance}

@@ -9,6 +9,8 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxinfer import _inputs, _predictor, _tables, linear_regression
+from jaxinfer._meshes import on_any_mesh, pooling
+from jaxinfer._numerics import shards
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._predictor import Predictor, required
 from jaxinfer._tables import Table
@@ -65,6 +67,7 @@ def _design(params: Params, table: Table) -> Array:
     return jnp.pad(x, ((0, 0), (len(params.chol_precision) - x.shape[1], 0)), constant_values=1)
 
 
+@on_any_mesh
 def predict(params: Params, x: Any, *, include_noise: bool = True) -> DiagonalGaussian:
     """The predictive law of each row's `y`, with `.mean`, `.variance` and `.stddev` `(N,)`, and `.interval(0.95)`.
 
@@ -91,6 +94,7 @@ def _predict(params: Params, table: Table, include_noise: bool) -> DiagonalGauss
     return DiagonalGaussian(mean, jnp.where(jnp.isnan(mean), jnp.nan, variance))
 
 
+@on_any_mesh
 def log_prob(params: Params, x: Any, y: Any) -> Array:
     """The predictive log density of each row by itself, `(N,)`."""
     params, table = _accept(params, x, required("y", y))
@@ -103,12 +107,14 @@ def _log_prob(params: Params, table: Table) -> Array:
     return _predictor.normal_log_density(_predictor.errors(params, table)[:, 0], variance)
 
 
+@pooling
 def log_likelihood(params: Params, x: Any, y: Any, *, sample_weight: Any = None) -> Array:
     """The sum of `log_prob`, with any `(N,)` weights: a score for held-out rows."""
     params, table = _accept(params, x, required("y", y), sample_weight)
     return _tables.explained(_tables.weighted_sum(_log_prob(params, table), table.weights), table)
 
 
+@pooling
 def update(params: Params, x: Any, y: Any, *, sample_weight: Any = None) -> Params:
     """Condition on more rows, at fixed hyperparameters. The result is that of one fit to all the rows so far.
 
@@ -128,8 +134,19 @@ def _update(params: Params, table: Table) -> Params:
     weights = jnp.ones_like(table.y) if table.weights is None else table.weights
     scale = (jnp.sqrt(weights / params.noise_variance))[:, None]
     size, old = len(params.weights), params.chol_precision
-    q, upper = jnp.linalg.qr(jnp.concatenate([old, scale * _design(params, table)]))
-    step = solve_triangular(upper, q[len(old) :].T @ (scale * _predictor.errors(params, table)))[:, 0]
+    design, errors = scale * _design(params, table), scale * _predictor.errors(params, table)
+    parts = shards.number(design)
+
+    def reduce(design: Array, errors: Array) -> tuple[Array, Array]:
+        """Each device takes a share of the old rows, which gives its own full rank."""
+        q, upper = jnp.linalg.qr(jnp.concatenate([old / parts**0.5, design]))
+        return upper, q[len(old) :].T @ errors
+
+    upper, targets = shards.stacked(reduce, design, errors)
+    if parts > 1:
+        q, upper = jnp.linalg.qr(upper)
+        targets = q.T @ targets
+    step = solve_triangular(upper, targets)[:, 0]
     return params.replace(
         weights=params.weights + step[-size:],
         offset=params.offset + step[:-size].sum(),
@@ -137,11 +154,13 @@ def _update(params: Params, table: Table) -> Params:
     )
 
 
+@on_any_mesh
 def sample_weights(key: Array, params: Params, num_samples: int) -> Array:
     """Draws of the weights from the posterior, `(num_samples, D)`."""
     return sample_params(key, params, num_samples).weights
 
 
+@on_any_mesh
 def sample_params(key: Array, params: Params, num_samples: int) -> linear_regression.Params:
     """Joint draws of the weights and the offset, as linear models stacked along a leading axis for `jax.vmap`."""
     _inputs.check_key(key)

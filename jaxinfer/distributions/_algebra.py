@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import check_broadcast
+from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import factor
 from jaxinfer._numerics.arithmetic import log
 from jaxinfer._numerics.compile import compiled
@@ -26,6 +27,7 @@ from jaxinfer.distributions._gaussian import (
 )
 
 
+@on_any_mesh
 def affine(g: Normal, matrix: Any, noise: Any = None) -> Gaussian:
     """The law of `matrix @ x + e`, for `x` drawn from `g`.
 
@@ -86,6 +88,7 @@ def _check_density(log_prob: Array, subject: str, arguments: Any) -> None:
         raise ValueError(f"{subject} is singular, so there is no density to condition on")
 
 
+@on_any_mesh
 def product(g1: Normal, g2: Normal) -> tuple[Gaussian, Array]:
     """The product of two densities, as a Gaussian and the log of its integral.
 
@@ -120,12 +123,14 @@ def _select(g: Normal, chosen: np.ndarray) -> Any:
     return Gaussian(mean, jnp.asarray(g.cov)[..., chosen[:, None], chosen])
 
 
+@on_any_mesh
 def marginal(g: Normal, indices: Any) -> Normal:
     """The law of the coordinates `indices`, in that order. They are static: integers, a slice or a mask."""
     (g,), _ = accept({"g": g})
     return _select(g, _as_indices(indices, g.mean.shape[-1]))
 
 
+@on_any_mesh
 def condition(g: Normal, indices: Any, values: Any) -> Gaussian:
     """The law of the other coordinates, in their order, given that those at `indices` equal `values`.
 
@@ -149,6 +154,7 @@ def condition(g: Normal, indices: Any, values: Any) -> Gaussian:
     return _select(result, np.setdiff1d(np.arange(size), chosen))
 
 
+@on_any_mesh
 def entropy(p: Normal | Categorical) -> Array:
     """The entropy in nats. That of a Gaussian is differential, and `-inf` if the covariance is singular."""
     if isinstance(p, Categorical):
@@ -173,6 +179,7 @@ def _entropy(p: Normal) -> Array:
     return jnp.broadcast_to(0.5 * jnp.log(2 * jnp.pi * jnp.e * _conditional_variances(p)).sum(-1), batch_shape(p))
 
 
+@on_any_mesh
 def kl_divergence(p: Normal | Categorical, q: Normal | Categorical) -> Array:
     """`KL(p || q)` in nats, of two Gaussians or two `Categorical`s.
 

@@ -73,32 +73,35 @@ def _tally(symbols: Array, weights: Array, size: int) -> Array:
     )
 
 
-def refit(
-    components: Components, data: Any, weights: Array, frozen: frozenset[str] = frozenset(), pseudocount: Any = 0.0
-) -> Refit:
-    """Fit each component to the weighted rows, given its `frozen` fields. The pseudocount is for symbols."""
+def summarize(components: Components, data: Any, weights: Array, frozen: frozenset[str] = frozenset()) -> Any:
+    """The sufficient statistics of weighted rows, for `refit`; a summary in the sense of `_streams`."""
     if frozen >= vars(components).keys():
-        return Refit(components, jnp.zeros((), weights.dtype), jnp.int32(0))
+        return None
     if isinstance(components, Categorical):
-        result = refit_probs(components.probs, _tally(data, weights, components.probs.shape[1]), pseudocount)
+        return _tally(data, weights, components.probs.shape[1])
+    if isinstance(components, Poisson):
+        return _gaussian_rows.diagonal_moments(jnp.zeros_like(components.rate), data, weights)[:2]
+    summary = _gaussian_fit.summarize(components.mean, spread_of(components), data, weights, "mean" not in frozen)
+    return summary, jnp.where(data.used, weights, 0).sum(1)
+
+
+def refit(components: Components, summary: Any, frozen: frozenset[str] = frozenset(), pseudocount: Any = 0.0) -> Refit:
+    """Fit each component, given its `frozen` fields. The pseudocount is for symbols."""
+    if summary is None:
+        return Refit(components, jnp.zeros((), jax.tree.leaves(components)[0].dtype), jnp.int32(0))
+    if isinstance(components, Categorical):
+        result = refit_probs(components.probs, summary, pseudocount)
         return result._replace(value=Categorical(result.value))
     if isinstance(components, Poisson):
-        rate, counts = _gaussian_fit.weighted_means(
-            data._replace(reference=0 * data.reference), weights, components.rate
-        )
+        counts, sums = summary
+        rate = jnp.where(has_weight(counts), sums / jnp.where(has_weight(counts), counts, 1), components.rate)
         gain = (counts * (jnp.sqrt(rate) - jnp.sqrt(components.rate)) ** 2).sum()
         return Refit(Poisson(rate), lax.stop_gradient(gain), jnp.int32(0))
-    mean, spread, collapsed = _gaussian_fit.fit(
-        components.mean,
-        spread_of(components),
-        data,
-        weights,
-        free_mean="mean" not in frozen,
-        free_spread=frozen <= {"mean"},
-    )
+    (center, sums, extent), counts = summary
+    free = {"free_mean": "mean" not in frozen, "free_spread": frozen <= {"mean"}}
+    mean, spread, low = _gaussian_fit.from_moments(center, components.mean, spread_of(components), sums, extent, **free)
     fitted = type(components)(mean, spread)
-    gain = _gaussian_fit.gain(components, fitted, jnp.where(data.used, weights, 0).sum(1))
-    return Refit(fitted, gain, collapsed.sum(dtype=jnp.int32))
+    return Refit(fitted, _gaussian_fit.gain(components, fitted, counts), low.sum(dtype=jnp.int32))
 
 
 def draw(key: Array, components: Any, chosen: Array) -> Array:

@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer import _inputs
+from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics.arithmetic import log
 from jaxinfer._numerics.compile import compiled
 from jaxinfer.constraints import Replaceable, field, nonnegative, parameters, simplex
@@ -27,6 +28,7 @@ class Categorical(Replaceable):
 
     probs: Array = field(constraint=simplex)
 
+    @on_any_mesh
     def log_prob(self, x: Any) -> Array:
         """The log probability of the symbols `x`, which broadcast against the batch. A negative one is missing."""
         (probs,) = accept_probs(probs=self.probs)
@@ -126,6 +128,7 @@ class Poisson(Replaceable):
         """The variance of each count, `(..., D)`."""
         return self.mean
 
+    @on_any_mesh
     def log_prob(self, x: Any) -> Array:
         """The log probability of the counts `x`, `(..., D)`, whose leading axes broadcast. NaN entries are missing."""
         arrays = _inputs.as_floats({"rate": self.rate, "x": x})

@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import check_broadcast
+from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import factor
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import from_lanes, to_lanes
@@ -33,6 +34,7 @@ class _Normal(Replaceable):
         half = -jax.scipy.special.ndtri(jnp.asarray((1 - probability) / 2, g.mean.dtype)) * g.stddev
         return g.mean - half, g.mean + half
 
+    @on_any_mesh
     def log_prob(self: Any, x: Any) -> Array:
         """The log density at `x`, `(..., D)`, whose leading axes broadcast against the batch.
 

@@ -1,8 +1,10 @@
 """The weighted fit of `K` Gaussians to `N` rows with gaps, in the shapes of `_gaussian_rows`."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from jaxinfer._numerics import factor, small
@@ -56,10 +58,22 @@ def moments(center: Array, mean: Array, spread: Array, rows: Rows, weights: Arra
 
 
 class Extent(NamedTuple):
-    """Of each feature, `(D,)`."""
+    """The least and the largest value of each feature, `(D,)`; `inf` and `-inf` if there is none."""
 
-    reference: Array  # a value within its range
-    reach: Array  # the largest distance from that
+    low: Any
+    high: Any
+
+    @property
+    def reference(self) -> Array:
+        """A value within the range."""
+        return jnp.where(self.low <= self.high, self.low, 0)
+
+    @property
+    def reach(self) -> Array:
+        return jnp.maximum(self.high - self.low, 0)
+
+    def merge(self, other: "Extent") -> "Extent":
+        return Extent(np.minimum(self.low, other.low), np.maximum(self.high, other.high))
 
 
 def _resolution(size: int, dtype: jnp.dtype) -> float:
@@ -139,15 +153,35 @@ def from_moments(
     return mean, best, low & varies & alive
 
 
-def fit(
-    mean: Array, spread: Array, rows: Rows, weights: Array, *, free_mean: bool = True, **options: bool
-) -> tuple[Array, Array, Array]:
-    """`from_moments`, for rows with `(K, N)` weights. With covariances and gaps it is one step of EM."""
-    weights = jnp.where(rows.used, weights, 0)
+class Summary(NamedTuple):
+    """What `from_moments` needs of weighted rows."""
+
+    center: Array  # (K, D)
+    sums: Moments
+    extent: Extent
+
+    def _about(self, center: Array) -> Moments:
+        (weight, first, second), gap = self.sums, self.center - center
+        moved = first + weight * gap
+        if second.ndim == 2:
+            return Moments(weight, moved, second + (first + moved) * gap)
+        return Moments(weight, moved, second + first[..., None] * gap[:, None] + gap[..., None] * moved[:, None])
+
+    def merge(self, other: "Summary") -> "Summary":
+        """About a centre between the two, so that nothing cancels."""
+        total = self.sums.weight + other.sums.weight
+        center = self.center + other.sums.weight / np.where(total > 0, total, 1) * (other.center - self.center)
+        sums = jax.tree.map(np.add, self._about(center), other._about(center))
+        return Summary(center, sums, self.extent.merge(other.extent))
+
+
+def summarize(mean: Array, spread: Array, rows: Rows, weights: Array, free_mean: bool) -> Summary:
+    """Of rows with `(K, N)` weights. With covariances and gaps, the fit to it is one step of EM."""
+    weights, values = jnp.where(rows.used, weights, 0), lax.stop_gradient(rows.values)
     center = weighted_means(rows, weights, mean)[0] if free_mean else mean
-    extent = Extent(rows.reference[:, 0], jnp.abs(rows.values - rows.reference).max(1))
-    sums = moments(center, mean, spread, rows, weights)
-    return from_moments(center, mean, spread, sums, extent, free_mean=free_mean, **options)
+    seen = jnp.broadcast_to(rows.observed.any(1), len(values))
+    extent = Extent(jnp.where(seen, values.min(1), jnp.inf), jnp.where(seen, values.max(1), -jnp.inf))
+    return Summary(center, moments(center, mean, spread, rows, weights), extent)
 
 
 def gain(old: Normal, new: Normal, counts: Array) -> Array:

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.scipy import special
 
 from jaxinfer import _inputs
+from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics.compile import compiled
 from jaxinfer.constraints import Replaceable, field, parameters, simplex
 from jaxinfer.distributions import _components
@@ -64,6 +65,7 @@ class Mixture(Replaceable):
         )
         return low, high
 
+    @on_any_mesh
     def log_prob(self, x: Any) -> Array:
         """The log density at `x`, `(..., D)`, whose leading axes broadcast against the batch."""
         x = _inputs.as_array("x", x)

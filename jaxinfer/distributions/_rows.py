@@ -9,7 +9,8 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinfer._numerics import batching, small
+from jaxinfer._numerics import batching, device, shards, small
+from jaxinfer._numerics.blocks import for_device
 
 # Work that needs an array for each component, feature and row runs in blocks of about this many entries.
 BLOCK_ENTRIES = 2**16
@@ -50,7 +51,7 @@ class Rows(NamedTuple):
 def in_blocks(function: Callable[..., Any], entries: float, *arrays: Array) -> Any:
     """Stack `function` of blocks of the last axis of the arrays, padded with zeros. It needs `entries` for each row."""
     total = arrays[0].shape[-1]
-    count = -(-total // max(int(BLOCK_ENTRIES / entries), 256))
+    count = -(-total // max(int(for_device(BLOCK_ENTRIES) / entries), 256))
     if count == 1:
         return jax.tree.map(lambda x: x[None], function(*arrays))
     size = -(-total // (count * 16)) * 16
@@ -64,13 +65,17 @@ def in_blocks(function: Callable[..., Any], entries: float, *arrays: Array) -> A
 
 def table_in_blocks(function: Callable[..., Array], entries: int, *arrays: Array) -> Array:
     """`in_blocks` of a function that gives `(K, rows)`, joined to `(K, N)`."""
-    blocks = in_blocks(function, entries, *arrays)
-    return jnp.swapaxes(blocks, 0, 1).reshape(blocks.shape[1], -1)[:, : arrays[0].shape[-1]]
+
+    def of_shard(*arrays: Array) -> Array:
+        blocks = in_blocks(function, entries, *arrays)
+        return jnp.swapaxes(blocks, 0, 1).reshape(blocks.shape[1], -1)[:, : arrays[0].shape[-1]]
+
+    return shards.each(of_shard, *arrays, axis=-1, joined=1)
 
 
 def sum_in_blocks(function: Callable[..., Any], entries: float, *arrays: Array) -> Any:
     """The sum of `in_blocks`, which loses fewer digits than one long product does."""
-    return jax.tree.map(lambda x: x.sum(0), in_blocks(function, entries, *arrays))
+    return shards.total(lambda *a: jax.tree.map(lambda x: x.sum(0), in_blocks(function, entries, *a)), *arrays, axis=-1)
 
 
 def sum_terms(term: Callable[..., Array], entries: int, *arrays: Array) -> Array:
@@ -87,6 +92,12 @@ def sum_terms(term: Callable[..., Array], entries: int, *arrays: Array) -> Array
         partial = functools.reduce(jnp.add, [term_once(*stretch) for stretch in stretches])
         return small.stored(partial).sum(-1) + term(*rest).sum(-1)
 
+    if not device.is_cpu():  # an accelerator fuses the terms into their sum
+        return term(*arrays).sum(-1)
     # Blocks cost a copy of the arrays, which pays only if the partial sums would be the larger.
     fits = entries * arrays[0].shape[-1] <= STRETCHES * sum(x.size for x in arrays)
-    return of_block(*arrays) if fits else sum_in_blocks(of_block, entries / (32 * STRETCHES), *arrays)
+    return (
+        shards.total(of_block, *arrays, axis=-1)
+        if fits
+        else sum_in_blocks(of_block, entries / (32 * STRETCHES), *arrays)
+    )

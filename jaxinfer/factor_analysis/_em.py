@@ -9,6 +9,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinfer._fitting import Fit, Schedule, Update, iterate, schedule
+from jaxinfer._meshes import pooling
 from jaxinfer._numerics import batching
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._tables import Table
@@ -58,6 +59,7 @@ class _Step:
         return Update(loss, following, lax.stop_gradient(gain), jnp.int32(0))
 
 
+@pooling
 def fit_em(
     params: Params,
     x: Any,

@@ -8,6 +8,7 @@ from jax.scipy.linalg import cho_solve
 
 from jaxinfer import _inputs, _tables
 from jaxinfer._fitting import Fit, Race, Schedule, closed_form, closed_unless, quasi_newton, schedule, without_history
+from jaxinfer._meshes import pooling
 from jaxinfer._numerics import batching, spectrum
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._tables import Table
@@ -19,6 +20,7 @@ from jaxinfer.factor_analysis._params import NOISES, Params
 RESTARTS = 8
 
 
+@pooling
 def fit(
     x: Any,
     num_components: int,

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs, _tables
+from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import batching, small
 from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled
@@ -39,12 +40,14 @@ def _log_prob(params: Params, x: Array) -> Array:
     return _for_each(lambda found, _: -jnp.add(*found.terms(params.noise_variance)) / 2, params, x)
 
 
+@on_any_mesh
 def log_prob(params: Params, x: Any) -> Array:
     """The log density of the observed entries of each row, `(N,)`."""
     params, table = accept(params, x)
     return _tables.explained(_log_prob(params, table.x), table, missing=True)
 
 
+@pooling
 def log_likelihood(params: Params, x: Any, *, sample_weight: Any = None) -> Array:
     """The sum of `log_prob`, with any `(N,)` weights."""
     params, table = accept(params, x, sample_weight)
@@ -60,6 +63,7 @@ def _law(params: Params, x: Array) -> Gaussian:
     return _for_each(read, params, x)
 
 
+@on_any_mesh
 def posterior(params: Params, x: Any) -> Gaussian:
     """The law of the factors given each row, with `.mean` of shape `(N, M)` and `.cov` of shape `(N, M, M)`.
 
@@ -79,6 +83,7 @@ def factors(params: Params, x: Array) -> Array:
     return _for_each(lambda found, _: found.means.T, params, x)
 
 
+@on_any_mesh
 def transform(params: Params, x: Any) -> Array:
     """The posterior means of the factors, `(N, M)`."""
     params, table = accept(params, x)
@@ -93,12 +98,14 @@ def _impute(params: Params, x: Array) -> Array:
     return _for_each(read, params, x)
 
 
+@on_any_mesh
 def impute(params: Params, x: Any) -> Array:
     """The `(N, D)` rows, with each missing entry replaced by its mean given the rest of its row."""
     params, table = accept(params, x)
     return _tables.explained(_impute(params, table.x), table, missing=True)
 
 
+@on_any_mesh
 def sample(key: Array, params: Params, num_samples: int) -> tuple[Array, Array]:
     """Draw the `(num_samples, M)` factors and the `(num_samples, D)` rows."""
     _inputs.check_key(key)

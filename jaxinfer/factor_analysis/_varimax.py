@@ -5,6 +5,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinfer import _inputs
+from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import batching, spectrum
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import reciprocal, safe_sqrt
@@ -14,6 +15,7 @@ from jaxinfer.factor_analysis._params import Params, accept
 SWEEPS = 300
 
 
+@on_any_mesh
 def varimax(params: Params, *, normalize: bool = False) -> Params:
     """The same model, rotated so that the squared loadings of each factor vary most: some large, the rest near zero.
 

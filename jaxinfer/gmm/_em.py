@@ -1,7 +1,8 @@
 """One step of EM, for the iteration driver. It makes one pass over the rows, unless that would cost digits."""
 
 import dataclasses
-from typing import NamedTuple
+from functools import partial
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +10,11 @@ from jax import Array, lax
 
 from jaxinfer._fitting import Update
 from jaxinfer._numerics import small
-from jaxinfer._numerics.batching import everywhere
 from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import reciprocal
 from jaxinfer._numerics.loops import zeros
+from jaxinfer._streams import example, fold, repeat, when
 from jaxinfer._tables import Table
 from jaxinfer.distributions import _components, _gaussian_fit
 from jaxinfer.distributions._gaussian import Normal
@@ -28,29 +29,30 @@ LEAP = 4
 ALONE = 5
 
 
-class Data(NamedTuple):
-    x: Array
-    weights: Array | None
+class Survey(NamedTuple):
+    """What one pass learns of the rows."""
+
     extent: Extent
-    whole: Array  # whether no entry is missing
+    total: Array  # of their weights
+    gaps: Array  # positive if an entry is missing
+
+
+class Data(NamedTuple):
+    rows: Any  # a `Table`, or a `Stream` of them
+    survey: Survey
 
 
 @compiled()
-def prepare(table: Table) -> tuple[Data, Array]:
-    """The data, and their total weight."""
+def survey(table: Table) -> Survey:
     x, weights = lax.stop_gradient((table.x, table.weights))
-    blocks = Blocks.of(len(x), 4 * x.shape[1])
 
-    def ends(index: Array) -> tuple[Array, Array, Array]:
-        block = blocks.take(index, x)
-        unused = jnp.isnan(block) if weights is None else jnp.isnan(block) | (blocks.take(index, weights)[:, None] == 0)
+    def ends(weights: Array, block: Array) -> tuple[Array, Array, Array]:
+        unused = jnp.isnan(block) | (weights[:, None] == 0)
         low, high = (-small.stored(jnp.where(unused, -jnp.inf, side * block)).max(0) for side in (-1, 1))
-        return low, high, jnp.isnan(block.sum())
+        return low, high, block.sum()
 
-    low, high, gaps = lax.map(ends, jnp.arange(blocks.count))
-    low, high = low.min(0), -high.min(0)
-    extent = Extent(jnp.where(low <= high, low, 0), jnp.maximum(high - low, 0))
-    return Data(table.x, table.checked_weights, extent, ~gaps.any()), table.count
+    low, high, sums = Blocks.of(len(x), 4 * x.shape[1]).stack(ends, weights, x)
+    return Survey(Extent(low.min(0), -high.min(0)), table.count, jnp.isnan(sums).sum())
 
 
 class _Expected(NamedTuple):
@@ -81,62 +83,76 @@ class Step:
     def _free(self, *names: str) -> bool:
         return self.frozen.isdisjoint({"components", *(f"components.{name}" for name in names)})
 
-    def _judge(self, params: Params, found: tuple, center: Array, origin: Array | None) -> _Expected:
-        """Add whether the new variances have kept their digits."""
-        counts, first, second = found[2]
-        squares = second if second.ndim == 2 else jnp.diagonal(second, 0, 1, 2)
-        shift = first * reciprocal(counts, has_weight(counts) & self._free("mean"))
-        scatter = squares - first * shift
-        lost = first * shift / LEAP**2
-        if origin is not None:
-            lost = counts * (center + shift - origin) ** 2 / _products.MAGNIFICATION
-        if params.covariance in ("tied", "spherical"):
-            lost, scatter = (x.sum(0 if params.covariance == "tied" else 1) for x in (lost, scatter))
-        sums = Moments(jnp.broadcast_to(counts, first.shape) if second.ndim == 2 else counts, first, second)
-        return _Expected(found[0], found[1], sums, center, lax.stop_gradient(center + shift), (lost <= scatter).all())
-
-    def _expect(self, params: Params, data: Data) -> _Expected:
+    def __call__(self, params: Params, data: Data) -> Update:
         mean = params.components.mean
         mean = lax.stop_gradient(mean) if self._free("mean") else mean
 
-        @jax.jit  # traced once, for the shapes and for the loop
-        def by_differences(center: Array) -> _Expected:
+        def by_differences(center: Array, rows: Any = data.rows) -> _Expected:
             center = center if self._free("mean") else mean
-            return self._judge(params, _passes.expect(params, center, data.x, data.weights, self.gaps), center, None)
+            return _judge(self, params, fold(partial(_by_differences, self.gaps, params, center), rows), center, None)
 
         def by_products() -> _Expected:
-            form = _products.form(params)
-            found = _products.expect(params, form, data.x, data.weights)
-            return self._judge(params, found, params.components.mean, form.origin)
+            found = fold(partial(_by_products, params), data.rows)
+            return _judge(self, params, found, params.components.mean, form.origin)
 
-        def improve(found: _Expected, _: None) -> tuple[_Expected, None]:
-            return lax.cond(everywhere(found.accurate), lambda: found, lambda: by_differences(found.better)), None
+        def improve(_: int, found: _Expected) -> _Expected:
+            return when(found.accurate, lambda: found, lambda: by_differences(found.better))
 
-        found = nothing = zeros(by_differences.eval_shape(mean))._replace(better=mean)
-        if _products.suits(params, data.x):
-            usable = _products.form(lax.stop_gradient(params)).accurate & data.whole
-            found = lax.cond(everywhere(usable), by_products, lambda: nothing)
-        return lax.scan(improve, found, length=2)[0]
+        rows = example(data.rows)
+        found = nothing = zeros(jax.eval_shape(by_differences, mean, rows))._replace(better=mean)
+        if _products.suits(params, rows.x):
+            form = _form(lax.stop_gradient(params))
+            found = when(form.accurate & (data.survey.gaps == 0), by_products, lambda: nothing)
+        return _maximize(self, params, repeat(data.rows, improve, found, 2), data.survey.extent)
 
-    def __call__(self, params: Params, data: Data) -> Update:
-        found, old = self._expect(params, data), params.components
-        mean, spread, low = _gaussian_fit.from_moments(
-            found.center,
-            old.mean,
-            _components.spread_of(old),
-            found.sums,
-            data.extent,
-            free_mean=self._free("mean"),
-            free_spread=self._free("cov", "variance"),
-            pooled=params.covariance in ("tied", "spherical"),
-        )
-        parts = type(old)(mean, spread)
-        following, gain = params.replace(components=parts), _gaussian_fit.gain(old, parts, found.counts)
-        if "weights" not in self.frozen:
-            weights = _components.refit_probs(params.weights, found.counts, 0.0)
-            following, gain = following.replace(weights=weights.value), gain + weights.gain
-        alive = has_weight(found.counts)
-        collapsed = lax.cond(
-            everywhere(~low), lambda: jnp.int32(0), lambda: _collapse(lax.stop_gradient(parts), low, alive)
-        )
-        return Update(found.loss, following, gain, collapsed)
+
+_form = compiled()(_products.form)
+
+
+@compiled("gaps")
+def _by_differences(gaps: bool, params: Params, center: Array, table: Table) -> tuple[Array, Array, Moments]:
+    return _passes.expect(params, center, table.x, table.checked_weights, gaps)
+
+
+@compiled()
+def _by_products(params: Params, table: Table) -> tuple[Array, Array, Moments]:
+    return _products.expect(params, _form(params), table.x, table.checked_weights)
+
+
+@compiled("step")
+def _judge(step: Step, params: Params, found: tuple, center: Array, origin: Array | None) -> _Expected:
+    """Add whether the new variances have kept their digits."""
+    counts, first, second = found[2]
+    squares = second if second.ndim == 2 else jnp.diagonal(second, 0, 1, 2)
+    shift = first * reciprocal(counts, has_weight(counts) & step._free("mean"))
+    scatter = squares - first * shift
+    lost = first * shift / LEAP**2
+    if origin is not None:
+        lost = counts * (center + shift - origin) ** 2 / _products.MAGNIFICATION
+    if params.covariance in ("tied", "spherical"):
+        lost, scatter = (x.sum(0 if params.covariance == "tied" else 1) for x in (lost, scatter))
+    sums = Moments(jnp.broadcast_to(counts, first.shape) if second.ndim == 2 else counts, first, second)
+    return _Expected(found[0], found[1], sums, center, lax.stop_gradient(center + shift), (lost <= scatter).all())
+
+
+@compiled("step")
+def _maximize(step: Step, params: Params, found: _Expected, extent: Extent) -> Update:
+    old = params.components
+    mean, spread, low = _gaussian_fit.from_moments(
+        found.center,
+        old.mean,
+        _components.spread_of(old),
+        found.sums,
+        extent,
+        free_mean=step._free("mean"),
+        free_spread=step._free("cov", "variance"),
+        pooled=params.covariance in ("tied", "spherical"),
+    )
+    parts = type(old)(mean, spread)
+    following, gain = params.replace(components=parts), _gaussian_fit.gain(old, parts, found.counts)
+    if "weights" not in step.frozen:
+        weights = _components.refit_probs(params.weights, found.counts, 0.0)
+        following, gain = following.replace(weights=weights.value), gain + weights.gain
+    alive = has_weight(found.counts)
+    collapsed = when(~low, lambda: jnp.int32(0), lambda: _collapse(lax.stop_gradient(parts), low, alive))
+    return Update(found.loss, following, gain, collapsed)

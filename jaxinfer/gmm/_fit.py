@@ -1,5 +1,6 @@
 """Maximum likelihood by EM, from given parameters or from the data alone."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,11 +11,13 @@ from jax import Array
 from jaxinfer import _inputs, _tables
 from jaxinfer._fitting import Fit, Race, iterate, schedule, seeding
 from jaxinfer._fitting.momentum import accelerate
+from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._streams import Stream, example, fold, rows
 from jaxinfer._tables import Table
 from jaxinfer.constraints import frozen_fields
 from jaxinfer.gmm import _starts
-from jaxinfer.gmm._em import Data, Step, prepare
+from jaxinfer.gmm._em import Data, Step, survey
 from jaxinfer.gmm._inference import explained
 from jaxinfer.gmm._params import FAMILIES, Params, accept
 
@@ -27,13 +30,15 @@ STARTS_BUDGET, FEWEST_STARTS, MOST_STARTS = 10_000_000, 12, 200
 SAMPLE, SAMPLE_PER_ENTRY = 2**13, 32
 
 
-def _prepare(table: Table, allow_missing: Any) -> tuple[Data, Array, bool]:
-    """The data, their total weight, and whether they may have gaps."""
-    data, count = prepare(jax.device_put(table))
-    allowed = _inputs.as_flag("allow_missing", allow_missing)
-    return data, count, allowed and (_inputs.is_traced(data.whole) or (not data.whole and _tables.has_gaps(table)))
+def _prepare(source: Table | Stream, allow_missing: Any) -> tuple[Data, bool]:
+    """The data, and whether they may have gaps."""
+    allowed, found = _inputs.as_flag("allow_missing", allow_missing), fold(survey, source)
+    if not _inputs.is_traced(found) and found.gaps and not (seen := found.extent.low <= found.extent.high).all():
+        raise ValueError(f"x must have an observation of each feature, but feature {seen.argmin()} has none")
+    return Data(source, found), allowed and (_inputs.is_traced(found) or bool(found.gaps))
 
 
+@pooling
 def fit_em(
     params: Params,
     x: Any,
@@ -51,7 +56,7 @@ def fit_em(
 
     Args:
         params: The start.
-        x: `(N, D)`. NaN marks a missing entry.
+        x: `(N, D)`, where NaN marks a missing entry; or `Chunks` of `x` or `(x, sample_weight)`.
         frozen: The names of the fields to leave as they are, such as `"weights"` or `"components.cov"`.
         sample_weight: `(N,)`; a weight of 2 equals the row given twice.
         allow_missing: Whether `x` may have gaps. A trace cannot tell and so compiles the steps for them, which `False`
@@ -62,13 +67,14 @@ def fit_em(
         progress: Whether to show a bar; by default, in a terminal or notebook after two seconds.
     """
     plan = schedule("gmm.fit_em", max_iters, tol, progress)
-    params, table, _ = accept(params, x, sample_weight)
-    data, count, gaps = _prepare(table, allow_missing)
-    result = iterate(Step(gaps, frozen_fields(params, frozen)), [params], data, count, plan)
-    explained(result.loss, params, table, gaps)
+    params, source = rows.accept_with(accept, params, x, sample_weight)
+    data, gaps = _prepare(source, allow_missing)
+    result = iterate(Step(gaps, frozen_fields(params, frozen)), [params], data, data.survey.total, plan)
+    explained(result.loss, params, source, gaps)
     return result
 
 
+@pooling
 def fit(
     key: Array,
     x: Any,
@@ -89,7 +95,7 @@ def fit(
 
     Args:
         key: The random key.
-        x: `(N, D)`. NaN marks a missing entry.
+        x: As in `fit_em`.
         num_components: `K`, at most `N`.
         covariance: `"full"`, `"diagonal"`, `"tied"` or `"spherical"`.
         sample_weight: As in `fit_em`, like the other arguments but `num_restarts`.
@@ -107,20 +113,22 @@ def fit(
     _inputs.check_key(key)
     _inputs.check_option("covariance", covariance, list(FAMILIES))
     plan = schedule("gmm.fit", max_iters, tol, progress)
-    table, _ = _tables.accept(x, None, sample_weight)
-    count = _tables.as_clusters("num_components", num_components, table)
-    data, total, gaps = _prepare(table, allow_missing)
-    size = max(SAMPLE, SAMPLE_PER_ENTRY * count * table.x.shape[1])
-    few = _starts.sample(key, data, count, covariance, size) if len(table.x) > 2 * size else data
+    count = _inputs.as_count("num_components", num_components)
+    data, gaps = _prepare(rows.accept(x, sample_weight), allow_missing)
+    size, total = max(SAMPLE, SAMPLE_PER_ENTRY * count * example(data.rows).x.shape[1]), data.survey.total
+    draw = functools.partial(_starts.sample, count=count, covariance=covariance, size=size)
+    source, few = rows.with_sample(key, data.rows, size, draw)
+    _tables.as_clusters("num_components", count, few)
     if num_restarts is None:
         num_restarts = int(np.clip(STARTS_BUDGET // (few.x.size * count), FEWEST_STARTS, min(20 * count, MOST_STARTS)))
     runs = _inputs.as_count("num_restarts", num_restarts) if count > 1 else 1
     starts, race = _starts.starts(key, few, count, covariance, runs), Race(HEAT, max(runs // 6, 1))
-    if few is not data:
+    if few is not source:
         rough = plan._replace(tol=0 if plan.tol == 0 else max(plan.tol or 0, 1e-2 / size), warn=False)
-        starts = jax.tree.map(lambda x: x[None], accelerate(Step(gaps), starts, few, total, rough, race).params)
-    result = accelerate(Step(gaps), starts, data, total, plan, race)
-    _tables.explain(result.loss, table, gaps)
+        found = accelerate(Step(gaps), starts, data._replace(rows=few), total, rough, race)
+        starts = jax.tree.map(lambda x: x[None], found.params)
+    result = accelerate(Step(gaps), starts, data._replace(rows=source), total, plan, race)
+    _tables.explain(result.loss, data.rows, gaps)
     return result._replace(params=_in_order(result.params))
 
 

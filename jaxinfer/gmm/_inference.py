@@ -7,8 +7,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs, _tables
+from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import small
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._streams import Stream
 from jaxinfer._tables import Table
 from jaxinfer.constraints import simplex
 from jaxinfer.distributions import _components
@@ -18,7 +20,7 @@ from jaxinfer.gmm._params import Params, accept
 from jaxinfer.gmm._passes import posterior
 
 
-def explained(result: Array, params: Params, table: Table, missing: bool = True) -> Array:
+def explained(result: Array, params: Params, table: Table | Stream, missing: bool = True) -> Array:
     """`result`, or the cause of any NaN in it as an error."""
     cause = "a row of x has no density under any component: its distances overflow, or a variance is zero"
     return result if _inputs.is_traced(params) else _tables.explained(result, table, missing, cause)
@@ -29,12 +31,14 @@ def _log_prob(params: Params, x: Array) -> Array:
     return _passes.each(lambda densities: posterior(params.weights, densities)[0], params, x)
 
 
+@on_any_mesh
 def log_prob(params: Params, x: Any) -> Array:
     """The log density of the observed entries of each row, `(N,)`."""
     params, table, _ = accept(params, x)
     return explained(_log_prob(params, table.x), params, table)
 
 
+@pooling
 def log_likelihood(params: Params, x: Any, *, sample_weight: Any = None) -> Array:
     """The sum of `log_prob`, with any `(N,)` weights."""
     params, table, _ = accept(params, x, sample_weight)
@@ -50,6 +54,7 @@ def _predict_probs(params: Params, x: Array) -> Array:
     return _passes.each(read, params, x)
 
 
+@on_any_mesh
 def predict_probs(params: Params, x: Any) -> Array:
     """The responsibilities, `(N, K)`: the probability of each component given each row.
 
@@ -73,6 +78,7 @@ def _predict(params: Params, x: Array) -> Array:
     return _passes.each(read, params, x)
 
 
+@on_any_mesh
 def predict(params: Params, x: Any) -> Array:
     """The most probable component of each row, `(N,)`. Under a trace, a row that is not valid gets -1."""
     params, table, _ = accept(params, x)
@@ -81,6 +87,7 @@ def predict(params: Params, x: Any) -> Array:
     return labels
 
 
+@on_any_mesh
 def free_energy(params: Params, x: Any, q: Any, *, sample_weight: Any = None) -> Array:
     """The bound that EM raises: the expected log joint density under `q`, plus the entropy of `q`.
 
@@ -108,6 +115,7 @@ def _free_energy(params: Params, table: Table, q: Array) -> Array:
     return _tables.weighted_sum(_passes.each(read, params, table.x, q), table.weights)
 
 
+@on_any_mesh
 def sample(key: Array, params: Params, num_samples: int) -> tuple[Array, Array]:
     """Draw the `(num_samples,)` components and the `(num_samples, D)` rows."""
     _inputs.check_key(key)

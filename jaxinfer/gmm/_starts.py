@@ -12,8 +12,9 @@ from jaxinfer._numerics import nearest
 from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import reciprocal
+from jaxinfer._tables import Table
 from jaxinfer.distributions import DiagonalGaussian, Gaussian
-from jaxinfer.gmm._em import Data
+from jaxinfer.gmm._em import survey
 from jaxinfer.gmm._params import Params
 
 # Two starts in three take so many of Lloyd's steps from their seeds.
@@ -28,7 +29,7 @@ class _Units(NamedTuple):
         return jnp.where(jnp.isnan(x), 0, (x - self.mean) / self.scale)
 
 
-def _units(data: Data, covariance: str) -> _Units:
+def _units(data: Table, covariance: str) -> _Units:
     def average(term: Callable[[Array], Array]) -> Array:
         def block(weights: Array, x: Array) -> Array:
             return jnp.where(jnp.isnan(x), 0, weights[:, None] * jnp.stack([term(x), jnp.ones_like(x)])).sum(1)
@@ -36,14 +37,15 @@ def _units(data: Data, covariance: str) -> _Units:
         total, count = Blocks.of(*data.x.shape).sum(block, data.weights, data.x)
         return total * reciprocal(count, count != 0)
 
-    mean = data.extent.reference + average(lambda x: x - data.extent.reference)
+    reference = survey(data).extent.reference
+    mean = reference + average(lambda x: x - reference)
     variances = average(lambda x: (x - mean) ** 2)
     variances = jnp.full_like(mean, variances.mean()) if covariance == "spherical" else variances
     return _Units(mean, jnp.sqrt(jnp.where(variances == 0, 1, variances)))
 
 
 @compiled("count", "covariance", "size")
-def sample(key: Array, data: Data, count: int, covariance: str, size: int) -> Data:
+def sample(key: Array, data: Table, count: int, covariance: str, size: int) -> Table:
     data = lax.stop_gradient(data)
     x, weights = seeding.sample(
         jax.random.fold_in(key, 1), data.x, data.weights, count, size, _units(data, covariance).standardize
@@ -52,7 +54,7 @@ def sample(key: Array, data: Data, count: int, covariance: str, size: int) -> Da
 
 
 @compiled("count", "covariance", "runs")
-def starts(key: Array, data: Data, count: int, covariance: str, runs: int) -> Params:
+def starts(key: Array, data: Table, count: int, covariance: str, runs: int) -> Params:
     """`runs` models, stacked."""
     data = lax.stop_gradient(data)
     units, (_, size), dtype = _units(data, covariance), data.x.shape, data.x.dtype

@@ -20,7 +20,7 @@ from jaxinfer.hmm._inference import (
     marginal_modes,
     smooth,
 )
-from jaxinfer.hmm._online import Belief, advance, initial_belief, update
+from jaxinfer.hmm._online import Belief, advance, filter_chunk, initial_belief, update
 from jaxinfer.hmm._params import Params, num_params
 from jaxinfer.hmm._paths import Path, log_joint, sample, sample_posterior, viterbi
 
@@ -34,6 +34,7 @@ __all__ = [
     "Smoothed",
     "advance",
     "filter",
+    "filter_chunk",
     "fit",
     "fit_em",
     "forecast",

@@ -150,13 +150,15 @@ def table(emission: Any, data: Any, states: int, dtype: Any) -> tuple[Array | No
     return jnp.where(counts, scores, 0).astype(dtype), None
 
 
-def refit(emission: Any, data: Any, weights: Array, frozen: frozenset[str], pseudocount: Array) -> Refit:
-    """The M step for `(K, N)` weights. `frozen` holds dotted names within the emission, or `""` for all of it."""
-    unchanged = Refit(emission, jnp.zeros((), weights.dtype), jnp.int32(0))
+def summarize(emission: Any, data: Any, weights: Array, frozen: frozenset[str]) -> Any:
+    """What `refit` needs of `(K, N)` weights. `frozen` holds dotted names within the emission, or `""` for all of it.
+
+    A user's emission has no sufficient statistics, so its summary is the fitted emission itself.
+    """
     if "" in frozen or isinstance(emission, Precomputed):
-        return unchanged
+        return None
     if isinstance(emission, Components):
-        return _components.refit(emission, data, weights, frozen, pseudocount)
+        return _components.summarize(emission, data, weights, frozen)
     if not hasattr(emission, "fit_weighted"):
         raise ValueError(
             f"EM needs emission.fit_weighted(y, weights), which {type(emission).__name__} lacks; add it, or pass "
@@ -173,4 +175,11 @@ def refit(emission: Any, data: Any, weights: Array, frozen: frozenset[str], pseu
         # A state without weight often gets 0 / 0.
         return old if fixed else jnp.where(jnp.isnan(new), old, new).astype(old.dtype)
 
-    return unchanged._replace(value=jax.tree.map_with_path(merge, emission, fitted))
+    return jax.tree.map_with_path(merge, emission, fitted)
+
+
+def refit(emission: Any, summary: Any, frozen: frozenset[str], pseudocount: Array) -> Refit:
+    """The M step."""
+    if isinstance(emission, Components):
+        return _components.refit(emission, summary, frozen, pseudocount)
+    return Refit(emission if summary is None else summary, jnp.zeros_like(pseudocount), jnp.int32(0))

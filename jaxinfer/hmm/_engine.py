@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer._inputs import Method
-from jaxinfer._numerics import batching
+from jaxinfer._numerics import batching, device
 from jaxinfer._numerics.arithmetic import Differentiable, Plain, Wide
 from jaxinfer._numerics.chunks import Layout
 from jaxinfer._numerics.compile import kept, protected
@@ -20,7 +20,7 @@ from jaxinfer._numerics.loops import Outputs
 from jaxinfer.hmm._passes import Chain, Way, forward_backward
 
 # How many lanes keep a CPU's SIMD units, or an accelerator, busy. A CPU takes a larger batch in blocks of that size.
-CPU_LANES, ACCELERATOR_LANES = 128, 8192
+CPU_LANES, ACCELERATOR_LANES = 128, 32768
 SHORTEST_CHUNK = 64
 
 # Runs the recursions, and returns whether they are exact and a function that gives the outputs.
@@ -30,7 +30,7 @@ type Attempt = Callable[[], tuple[Array, Callable[[], Outputs]]]
 def layouts(chain: Chain, method: Method) -> tuple[Layout | None, Layout]:
     """The chunks in which to speculate, if any; and those that are sure to work, which are run in parallel."""
     batch, (states, length) = batching.batch_size(chain), chain.table.shape[1:]
-    on_cpu = jax.default_backend() == "cpu"
+    on_cpu = device.is_cpu()
     # With few states a step's time goes to starting its kernels, and long sequences can afford more lanes.
     lanes = CPU_LANES * (2 if states <= 6 and batch * length >= 512 * CPU_LANES else 1) if on_cpu else ACCELERATOR_LANES
     count = min(lanes // batch, length // SHORTEST_CHUNK)
@@ -61,7 +61,7 @@ def in_blocks(function: Callable[[Chain], Outputs], chain: Chain) -> Outputs:
     """Apply a function that cannot be differentiated to a batch, which `vmap` lengthens."""
 
     def run(chain: Chain) -> Outputs:
-        block = CPU_LANES if jax.default_backend() == "cpu" else batching.batch_size(chain)
+        block = CPU_LANES if device.is_cpu() else batching.batch_size(chain)
         return batching.map_blocks(function, (chain,), block)
 
     return batching.absorb_vmap(run)(chain)
@@ -88,7 +88,7 @@ def _infer_jvp(
         return forward_backward(chain, wanted, Way(Differentiable, layouts(chain, "sequential")[1].in_segments()))[1]()
 
     outputs, changes = jax.jvp(differentiable, primals, tangents) if len(wanted) > 1 else ({}, {})
-    if not wanted & fields:
+    if not wanted & fields and chain.exponents is None:
         # If only the likelihood is used, the compiler drops the pass above.
         gradient = kept(infer(fields, method, chain))
         outputs["log_likelihood"] = gradient.pop("log_likelihood")

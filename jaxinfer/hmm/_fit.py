@@ -1,6 +1,6 @@
 """Maximum likelihood by Baum-Welch, from given parameters or from the data alone."""
 
-import dataclasses
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -10,16 +10,19 @@ import numpy as np
 from jax import Array
 
 from jaxinfer import _inputs
-from jaxinfer._fitting import Fit, Race, Update, iterate, schedule, seeding
+from jaxinfer._fitting import Fit, Race, Schedule, iterate, schedule, seeding
 from jaxinfer._inputs import Method
+from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
-from jaxinfer._numerics.small import stored
+from jaxinfer._streams import Chunks, Stream, fold, sequences
 from jaxinfer.constraints import declared, frozen_fields
-from jaxinfer.distributions import Categorical, DiagonalGaussian, Gaussian, Poisson, _components
+from jaxinfer.distributions import Categorical, DiagonalGaussian, Gaussian, Poisson
+from jaxinfer.distributions._components import Components
 from jaxinfer.distributions._discrete import as_pseudocount
 from jaxinfer.hmm import _emissions, _params, _starts
+from jaxinfer.hmm._em import Step
 from jaxinfer.hmm._engine import infer
-from jaxinfer.hmm._params import Batch, Data, Params
+from jaxinfer.hmm._params import Batch, Params
 
 EMISSIONS = ("gaussian", "diagonal_gaussian", "categorical", "poisson")
 # The steps that every start takes before the poor ones are dropped.
@@ -28,42 +31,45 @@ HEAT = 30
 STARTS_BUDGET, FEWEST_STARTS, MOST_STARTS = 2_000_000, 12, 400
 
 
-@dataclasses.dataclass(frozen=True)
-class _Step:
-    """One step of EM, for the iteration driver."""
-
-    frozen: frozenset[str]
-    method: Method
-
-    def __call__(self, params: Params, data: tuple[Batch, Array]) -> Update:
-        batch, pseudocount = data[0], data[1].astype(params.initial_probs.dtype)
-        chain = _params.build(params, batch)
-        outputs = infer(frozenset({"weights", "counts"}), self.method, chain)
-        weights = jnp.swapaxes(outputs["weights"], 0, 1)
-        within = frozenset(name[len("emission.") :] for name in self.frozen if name.startswith("emission"))
-        flat = stored(weights).reshape(len(weights), -1)
-        refits = {"emission": _emissions.refit(params.emission, batch.observations, flat, within, pseudocount)}
-        counts = {"initial_probs": weights[..., 0].sum(1), "transition_matrix": outputs["counts"].sum(0)}
-        for name in sorted(counts.keys() - self.frozen):
-            refits[name] = _components.refit_probs(getattr(params, name), counts[name], pseudocount)
-        smoothed = [getattr(params, name) for name in refits if name in counts]
-        smoothed += [params.emission.probs] if isinstance(params.emission, Categorical) and not within else []
-        penalty = -pseudocount * sum(jnp.log(jnp.where(p > 0, p * p.shape[-1], 1)).sum() for p in smoothed)
-        return Update(
-            loss=penalty - outputs["log_likelihood"].sum(),
-            params=params.replace(**{name: refit.value for name, refit in refits.items()}),
-            gain=jnp.stack([refit.gain for refit in refits.values()]).sum(),
-            collapsed=refits["emission"].collapsed,
-        )
+_prepare = compiled()(_params.prepare)
 
 
 @compiled()
-def _prepare(params: Params, data: Data) -> tuple[Batch, Array]:
-    """The batch, and its number of observed steps."""
-    batch = _params.prepare(params, data)
-    return batch, _emissions.used(params.emission, batch.observations).sum()
+def _count(emission: Any, batch: Batch) -> Array:
+    """The number of observed steps."""
+    return _emissions.used(emission, batch.observations).sum()
 
 
+def _accept(params: Params, y: Any, lengths: Any) -> tuple[Params, Batch | Stream]:
+    if not isinstance(y, Chunks):
+        params, data = _params.accept(params, y, lengths)
+        return params, _prepare(params, data)
+    rank = 2 if isinstance(getattr(params, "emission", None), Categorical) else 3
+    stream = Stream(y, functools.partial(_accept, params), {"y": y, "lengths": lengths}, (rank,))
+    return stream.unpair()
+
+
+def _run(params: Params, y: Any, lengths: Any, frozen: Any, pseudocount: Any, method: Method, plan: Schedule) -> Fit:
+    params, data = _accept(params, y, lengths)
+    fixed = frozen_fields(params, frozen)
+    if params.transition_matrix.ndim == 3 and "transition_matrix" not in fixed:
+        raise ValueError("fields that vary in time must be frozen, but frozen lacks transition_matrix")
+    if all(name in fixed for name, _, _ in declared(params) if name.startswith("emission")):
+        fixed |= {"emission"}
+    if isinstance(data, Stream) and "emission" not in fixed and not isinstance(params.emission, Components):
+        raise ValueError('an emission of your own has no statistics to sum over Chunks, so pass frozen=("emission",)')
+    count = fold(functools.partial(_count, params.emission), data)
+    result = iterate(Step(fixed, method), [params], (data, as_pseudocount(pseudocount)), count, plan)
+    if _inputs.gave_nan(result.loss, (params, data)):
+        scores = fold(
+            lambda batch: infer(frozenset(), method, _params.build(params, batch))["log_likelihood"].sum(), data
+        )
+        _params.check_likelihood(scores, ())
+        raise ValueError("y is impossible under params, so EM cannot start; it never raises a probability from zero")
+    return result
+
+
+@pooling
 def fit_em(
     params: Params,
     y: Any,
@@ -82,7 +88,7 @@ def fit_em(
 
     Args:
         params: The start.
-        y: As in `filter`, like `lengths` and `method`.
+        y: As in `filter`, like `lengths` and `method`; or `Chunks` of batches `y` or `(y, lengths)`.
         lengths: See `filter`.
         frozen: The names of the fields to leave as they are, such as `"emission"` or `"emission.cov"`. They must
             include a `transition_matrix` that varies in time.
@@ -103,21 +109,10 @@ def fit_em(
         [1097.  851.]
     """
     _inputs.check_method(method)
-    plan = schedule("hmm.fit_em", max_iters, tol, progress)
-    params, data = _params.accept(params, y, lengths)
-    fixed = frozen_fields(params, frozen)
-    if params.transition_matrix.ndim == 3 and "transition_matrix" not in fixed:
-        raise ValueError("fields that vary in time must be frozen, but frozen lacks transition_matrix")
-    if all(name in fixed for name, _, _ in declared(params) if name.startswith("emission")):
-        fixed |= {"emission"}
-    batch, count = _prepare(params, data)
-    result = iterate(_Step(fixed, method), [params], (batch, as_pseudocount(pseudocount)), count, plan)
-    if _inputs.gave_nan(result.loss, (params, data)):
-        _params.check_likelihood(infer(frozenset(), method, _params.build(params, batch))["log_likelihood"], ())
-        raise ValueError("y is impossible under params, so EM cannot start; it never raises a probability from zero")
-    return result
+    return _run(params, y, lengths, frozen, pseudocount, method, schedule("hmm.fit_em", max_iters, tol, progress))
 
 
+@pooling
 def fit(
     key: Array,
     y: Any,
@@ -140,10 +135,10 @@ def fit(
 
     Args:
         key: The random key.
-        y: As in `filter`.
+        y: As in `fit_em`.
         num_states: `K`.
         emission: `"gaussian"`, `"diagonal_gaussian"`, `"categorical"` or `"poisson"`.
-        num_symbols: For `"categorical"`; by default, one more than the largest symbol, which cannot then be traced.
+        num_symbols: For `"categorical"`; by default, one more than the largest symbol, which takes a concrete array.
         pseudocount: As in `fit_em`, like the arguments that follow `num_restarts`.
         lengths: See `filter`.
         num_restarts: The number of starts. By default `20 K^2`, up to 400, falling to 12 as the data grow.
@@ -162,8 +157,27 @@ def fit(
     _inputs.check_method(method)
     plan = schedule("hmm.fit", max_iters, tol, progress)
     states = _inputs.as_count("num_states", num_states)
-    blank, data = _params.accept(_blank(y, states, emission, num_symbols, lengths), y, lengths)
-    batch, count = _prepare(blank, data)
+
+    def search(y: Any, lengths: Any, plan: Schedule) -> Fit[Params]:
+        blank, batch = _accept(_blank(y, states, emission, num_symbols, lengths), y, lengths)
+        return _search(key, blank, batch, num_restarts, as_pseudocount(pseudocount), method, plan)
+
+    if not isinstance(y, Chunks):
+        result = search(y, lengths, plan)
+    elif emission == "categorical" and num_symbols is None:
+        raise ValueError("num_symbols must be given for Chunks, because it sets a shape")
+    else:
+        few = sequences.sample(key, y, {"y": y, "lengths": lengths}, 2 if emission == "categorical" else 3)
+        result = search(**few.arrays, plan=plan._replace(warn=few.whole))
+        if not few.whole:
+            result = _run(_starts.loosened(result.params), y, None, (), pseudocount, method, plan)
+    return result._replace(params=_in_order(result.params))
+
+
+def _search(
+    key: Array, blank: Params, batch: Any, num_restarts: int | None, pseudocount: Any, method: Method, plan: Schedule
+) -> Fit[Params]:
+    states, count = len(blank.initial_probs), _count(blank.emission, batch)
     if not _inputs.is_traced(count) and count < states:
         raise ValueError(f"y must have at least one observed step for each of {states} states, but has {count}")
     if num_restarts is None:
@@ -171,17 +185,17 @@ def fit(
         num_restarts = max(min(wanted, STARTS_BUDGET // (batch.active.size * states)), FEWEST_STARTS)
     runs = _inputs.as_count("num_restarts", num_restarts) if states > 1 else 1
     starts, race = _starts.starts(key, blank, batch, runs), Race(heat=HEAT, finalists=max(runs // 6, 2))
-    result = iterate(_Step(frozenset(), method), starts, (batch, as_pseudocount(pseudocount)), count, plan, race)
-    if _inputs.gave_nan(result.loss, (key, data)):
+    result = iterate(Step(frozenset(), method), starts, (batch, pseudocount), count, plan, race)
+    if _inputs.gave_nan(result.loss, (key, batch)):
         raise ValueError("y has no finite likelihood: its squares overflow, so rescale it")
-    return result._replace(params=_in_order(result.params))
+    return result
 
 
 def _blank(y: Any, states: int, emission: str, num_symbols: int | None, lengths: Any) -> Params:
     """A valid model with the shapes and the precision that `fit` gives."""
     _inputs.check_option("emission", emission, EMISSIONS)
     y = _inputs.as_array("y", y)
-    dtype = _inputs.as_floats({"y": y[:0] if y.ndim else y})["y"].dtype
+    dtype = _inputs.common_float({"y": y}, {"y": y})
     family: Any
 
     def uniform(size: int) -> Any:
@@ -193,7 +207,7 @@ def _blank(y: Any, states: int, emission: str, num_symbols: int | None, lengths:
                 raise ValueError("num_symbols must be given when the data are traced, because it sets a shape")
             symbols, ends = _inputs.as_symbol_sequences("y", y, None, lengths, missing=True)
             inside = True if ends is None else np.arange(y.shape[-1]) < ends.reshape(*y.shape[:-1], 1)
-            num_symbols = int(symbols.max(initial=0, where=inside)) + 1
+            num_symbols = int(np.asarray(symbols).max(initial=0, where=inside)) + 1
         family = Categorical(uniform(_inputs.as_count("num_symbols", num_symbols)))
     elif num_symbols is not None:
         raise ValueError(f'num_symbols is for emission="categorical", but emission is {emission!r}')

@@ -7,7 +7,9 @@ from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import Method
+from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import small
+from jaxinfer._numerics.batching import steps_from
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.loops import Outputs
 from jaxinfer.distributions import Categorical, Mixture
@@ -63,6 +65,7 @@ def _apply(wanted: tuple[str, ...], params: Params, y: Any, lengths: Any, method
     return [outputs[name] for name in (*wanted, "log_likelihood")]
 
 
+@on_any_mesh
 def filter(params: Params, y: Any, *, lengths: Any = None, method: Method = "auto") -> Filtered:
     """The law of each state given the observations so far.
 
@@ -84,6 +87,7 @@ def filter(params: Params, y: Any, *, lengths: Any = None, method: Method = "aut
     return Filtered(*_apply(("filtered", "predicted", "step_log_probs"), params, y, lengths, method))
 
 
+@on_any_mesh
 def smooth(params: Params, y: Any, *, lengths: Any = None, method: Method = "auto") -> Smoothed:
     """The law of each state given all observations; zero for an impossible sequence. The arguments are `filter`'s.
 
@@ -96,6 +100,7 @@ def smooth(params: Params, y: Any, *, lengths: Any = None, method: Method = "aut
     return Smoothed(*_apply(("smoothed", "counts"), params, y, lengths, method))
 
 
+@on_any_mesh
 def marginal_modes(params: Params, y: Any, *, lengths: Any = None, method: Method = "auto") -> Array:
     """The most probable state at each step, `(T,)` or `(B, T)`; -1 past a length and in an impossible sequence.
 
@@ -111,17 +116,20 @@ def _modes(probs: Array, log_likelihood: Array) -> Array:
     return jnp.where(known, small.first_largest(jnp.moveaxis(probs, -1, 0)), -1)
 
 
+@on_any_mesh
 def log_prob(params: Params, y: Any, *, lengths: Any = None, method: Method = "auto") -> Array:
     """`log p(y)` of each sequence: `()`, or `(B,)` for a batch. The arguments are those of `filter`."""
     return _apply((), params, y, lengths, method)[0]
 
 
+@pooling
 def log_likelihood(params: Params, y: Any, *, lengths: Any = None, method: Method = "auto") -> Array:
     """The sum of `log_prob` over the sequences, a scalar."""
     values = log_prob(params, y, lengths=lengths, method=method)
     return values.sum() if values.ndim else values
 
 
+@on_any_mesh
 def forecast(params: Params, y: Any, num_steps: int, *, lengths: Any = None, method: Method = "auto") -> Forecast:
     """The laws of the `num_steps` states and observations after the end of each sequence.
 
@@ -156,7 +164,7 @@ def _forecast(params: Params, data: Data, num_steps: int, method: Method) -> tup
         total = moved.sum(1, keepdims=True)  # or rounding would pile up over a long horizon
         return (moved / jnp.where(total == 0, 1, total),) * 2
 
-    last = outputs["filtered"][jnp.arange(size), ends - 1]
+    last = steps_from(outputs["filtered"], ends - 1, 1)[:, 0]
     probs = jnp.swapaxes(lax.scan(step, last, jnp.arange(num_steps))[1], 0, 1)
     probs = _params.unbatch(
         params, data, jnp.where(jnp.isnan(outputs["log_likelihood"])[:, None, None], jnp.nan, probs)

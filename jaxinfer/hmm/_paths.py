@@ -8,6 +8,7 @@ from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import Method
+from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import loops
 from jaxinfer._numerics.arithmetic import log
 from jaxinfer._numerics.compile import compiled
@@ -38,6 +39,7 @@ def _score(chain: Chain, states: Array) -> Array:
     return jnp.where(sound, (log(reached) + (seen if chain.likelihoods is None else log(seen))).sum(1), jnp.nan)
 
 
+@on_any_mesh
 def viterbi(params: Params, y: Any, *, lengths: Any = None, method: Method = "auto") -> Path:
     """The most probable sequence of states, and its joint log probability with `y`. The arguments are `filter`'s.
 
@@ -65,6 +67,7 @@ def _viterbi(params: Params, data: Data, method: Method) -> Path:
     return _params.unbatch(params, data, Path(jnp.where(jnp.isfinite(score)[:, None], states, -1), score))
 
 
+@on_any_mesh
 def log_joint(params: Params, states: Any, y: Any, *, lengths: Any = None) -> Array:
     """`log p(states, y)` of each sequence. Less `log_prob`, it is the posterior log probability of the path.
 
@@ -83,6 +86,7 @@ def _log_joint(params: Params, states: Array, data: Data) -> Array:
     return _params.unbatch(params, data, _score(chain, jnp.atleast_2d(states)))
 
 
+@on_any_mesh
 def sample(key: Array, params: Params, num_steps: int, *, num_sequences: int | None = None) -> tuple[Array, Array]:
     """Simulate the model. An emission of your own needs a `sample(key)` that gives one draw for each state.
 
@@ -127,6 +131,7 @@ def _sample(key: Array, params: Params, length: int, batch: tuple[int, ...]) -> 
     return states, _components.draw(keys[2], params.emission, states)
 
 
+@on_any_mesh
 def sample_posterior(key: Array, params: Params, y: Any, *, lengths: Any = None, method: Method = "auto") -> Array:
     """One joint draw of all states given `y`: `(T,)` or `(B, T)`, with -1 past a length and in an impossible sequence.
 

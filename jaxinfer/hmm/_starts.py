@@ -20,6 +20,8 @@ from jaxinfer.hmm._params import Batch, Params
 
 # Symbols are clustered as random points with this many coordinates.
 SYMBOL_FEATURES = 8
+# The share of a uniform law that `loosened` mixes in.
+LOOSENING = 1e-3
 
 
 def _standardized(x: Array, observed: Array) -> Array:
@@ -39,10 +41,11 @@ def _features(key: Array, emission: Any, data: Any, dtype: Any) -> Array:
 
 
 def _window_means(x: Array, used: Array, reach: Array) -> Array:
-    sums = jnp.pad(jnp.cumsum(jnp.concatenate([jnp.where(used, x, 0), used[None]]), 1), [(0, 0), (1, 0)])
-    time = jnp.arange(len(used))
-    sums = sums[:, jnp.minimum(time + reach + 1, len(used))] - sums[:, jnp.maximum(time - reach, 0)]
-    return sums[:-1] / jnp.maximum(sums[-1], 1)
+    """Of `(D, N)` features, within each sequence. `used` is `(B, T)`."""
+    length, terms = used.shape[1], jnp.concatenate([jnp.where(used, x.reshape(-1, *used.shape), 0), used[None]])
+    sums, time = jnp.pad(jnp.cumsum(terms, 2), [(0, 0), (0, 0), (1, 0)]), jnp.arange(length)
+    sums = sums[..., jnp.minimum(time + reach + 1, length)] - sums[..., jnp.maximum(time - reach, 0)]
+    return (sums[:-1] / jnp.maximum(sums[-1], 1)).reshape(x.shape)
 
 
 def _labels(key: Array, index: Array, blank: Params, batch: Batch) -> Array:
@@ -52,13 +55,15 @@ def _labels(key: Array, index: Array, blank: Params, batch: Batch) -> Array:
     x, uniform = _features(keys[0], blank.emission, batch.observations, dtype), jax.random.uniform(keys[1], (2,), dtype)
     longest = min(max(batch.active.shape[1] // (4 * states), 2), 64)
     reach = jnp.where(index % 3 == 0, 0, (longest ** uniform[0]).astype(jnp.int32))
-    level = jnp.where(reach == 0, x, _window_means(x, used, reach))
-    spread = _standardized(_window_means(jnp.abs(x - level), used, reach), used[None])
+    grid = used.reshape(batch.active.shape)
+    level = jnp.where(reach == 0, x, _window_means(x, grid, reach))
+    spread = _standardized(_window_means(jnp.abs(x - level), grid, reach), used[None])
     both = jnp.concatenate([_standardized(level, used[None]), 2 * uniform[1] * spread])
     seeds = seeding.seed(keys[2], both, used.astype(dtype), states)
     # A stretch of time begins at each of several random steps, and the states take them in turn.
     begins = jax.random.uniform(keys[2], used.shape, dtype) * used.sum() < used * states * 4 ** uniform[1]
-    return jnp.where(index % 6 == 5, jnp.cumsum(begins) % states, nearest.closest(both, both[:, seeds]))
+    stretches = jnp.cumsum(begins.reshape(grid.shape), 1) + jnp.arange(len(grid))[:, None]
+    return jnp.where(index % 6 == 5, stretches.ravel() % states, nearest.closest(both, both[:, seeds]))
 
 
 @compiled("count")
@@ -82,7 +87,22 @@ def starts(key: Array, blank: Params, batch: Batch, count: int) -> Params:
         shared = weights + borrowed * used / jnp.maximum(used.sum(), 1).astype(dtype)
         pairs = weights[:, :-1] @ weights[:, 1:].T
         pairs += 0.1 * (sizes + 1) * jax.random.uniform(keys[1], (states, states), dtype, 0.1, 1.9) / states
-        emission = _components.refit(blank.emission, data, shared).value
+        emission = _components.refit(blank.emission, _components.summarize(blank.emission, data, shared)).value
         return blank.replace(transition_matrix=pairs / pairs.sum(1, keepdims=True), emission=emission)
 
     return lax.map(start, jnp.arange(count))
+
+
+@compiled()
+def loosened(params: Params) -> Params:
+    """A start from a fit to a sample, which rules out nothing that the other data may hold."""
+
+    def mixed(x: Array, axis: int) -> Array:
+        return (1 - LOOSENING) * x + LOOSENING * x.mean(axis, keepdims=True)
+
+    emission = params.emission
+    if isinstance(emission, Categorical):
+        emission = Categorical(mixed(emission.probs, 1))
+    elif isinstance(emission, Poisson):
+        emission = Poisson(jnp.maximum(emission.rate, LOOSENING))
+    return Params(mixed(params.initial_probs, 0), mixed(params.transition_matrix, 1), emission)

@@ -9,6 +9,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxinfer import _inputs, _tables
 from jaxinfer._fitting import Fit, Race, Schedule, quasi_newton, schedule
+from jaxinfer._meshes import pooling
 from jaxinfer._numerics import spectrum
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._tables import Table
@@ -21,6 +22,7 @@ from jaxinfer.ica._inference import Params
 from jaxinfer.ica._unmixing import White
 
 
+@pooling
 def fit(
     key: Array,
     x: Any,

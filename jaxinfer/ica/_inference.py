@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxinfer import _inputs, _tables
+from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import safe_sqrt
@@ -79,6 +80,7 @@ def _transform(params: Params, x: Array) -> Array:
     return lax.cond(plain, exact, noisy)
 
 
+@on_any_mesh
 def transform(params: Params, x: Any) -> Array:
     """The `(N, M)` sources of the rows: by least squares, or with noise their approximate posterior means."""
     params, table, _ = _tables.accept_params(params, Params, _AXES, x)
@@ -90,6 +92,7 @@ def _explained(result: Array, table: Table) -> Array:
     return _tables.explained(result, table, cause=cause)
 
 
+@on_any_mesh
 def reconstruct(params: Params, sources: Any) -> Array:
     """The `(N, D)` rows that `(N, M)` sources give without noise."""
     return _reconstruct(*_tables.accept_latents(params, Params, _AXES, "sources", sources))
@@ -120,18 +123,21 @@ def _log_prob(params: Params, x: Array) -> Array:
     return Blocks.of(*x.shape).each(block, x) - jnp.where(_noise(params).any(), jnp.nan, volume)
 
 
+@on_any_mesh
 def log_prob(params: Params, x: Any) -> Array:
     """The log density of each row, `(N,)`, for a square model without noise."""
     params, table = _accept_square(params, x)
     return _explained(_log_prob(params, table.x), table)
 
 
+@pooling
 def log_likelihood(params: Params, x: Any, *, sample_weight: Any = None) -> Array:
     """The sum of `log_prob`, with any `(N,)` weights."""
     params, table = _accept_square(params, x, sample_weight)
     return _explained(_tables.weighted_sum(_log_prob(params, table.x), table.weights), table)
 
 
+@on_any_mesh
 def sample(key: Array, params: Params, num_samples: int) -> tuple[Array, Array]:
     """Draw the `(num_samples, M)` sources and the `(num_samples, D)` rows."""
     _inputs.check_key(key)

@@ -1,5 +1,6 @@
 """Seeds, and fits from them or from given centres."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -11,7 +12,9 @@ from jax import Array, lax
 from jaxinfer import _inputs, _tables
 from jaxinfer._fitting import Fit, Race, Schedule, iterate, schedule, seeding
 from jaxinfer._fitting.momentum import accelerate
+from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._streams import Stream, fold, rows
 from jaxinfer._tables import Table
 from jaxinfer.constraints import frozen_fields
 from jaxinfer.kmeans._inference import Params, accept
@@ -25,11 +28,12 @@ STARTS_BUDGET, FEWEST_STARTS, MOST_STARTS, NARROWEST = 160_000_000, 20, 200, 16
 SAMPLE, SAMPLE_PER_CLUSTER = 2**13, 256
 
 
-def _scale(table: Table, plan: Schedule) -> Any:
+def _scale(data: Table | Stream, plan: Schedule) -> Any:
     """What the driver multiplies its tolerance by. The cost has units, so by default only the step decides."""
-    return np.finfo(np.float32).tiny if plan.tol is None else table.count
+    return np.finfo(np.float32).tiny if plan.tol is None else fold(lambda table: table.count, data)
 
 
+@pooling
 def fit_em(
     params: Params,
     x: Any,
@@ -44,7 +48,7 @@ def fit_em(
 
     Args:
         params: The start.
-        x: `(N, D)`.
+        x: `(N, D)`; or `Chunks` of `x` or `(x, sample_weight)`.
         frozen: The names of the fields to leave as they are.
         sample_weight: `(N,)`; a weight of 2 equals the row given twice.
         max_iters: The most steps to take.
@@ -53,9 +57,9 @@ def fit_em(
         progress: Whether to show a bar; by default, in a terminal or notebook after two seconds.
     """
     plan = schedule("kmeans.fit_em", max_iters, tol, progress)
-    params, table = accept(params, x, sample_weight)
-    result = iterate(Step(bool(frozen_fields(params, frozen))), [params], table, _scale(table, plan), plan)
-    _tables.explain(result.loss, table)
+    params, data = rows.accept_with(accept, params, x, sample_weight)
+    result = iterate(Step(bool(frozen_fields(params, frozen))), [params], data, _scale(data, plan), plan)
+    _tables.explain(result.loss, data)
     return result
 
 
@@ -65,13 +69,13 @@ def _sample(key: Array, table: Table, count: int, size: int) -> Table:
     return Table(x, None, None, weights)
 
 
-def _prepare(key: Array, x: Any, num_clusters: int, sample_weight: Any) -> tuple[Table, Table, int]:
+def _prepare(key: Array, x: Any, num_clusters: int, sample_weight: Any) -> tuple[Table | Stream, Table, int]:
     """The rows, those on which to search, and the number of clusters."""
     _inputs.check_key(key)
-    table = jax.device_put(_tables.accept(x, None, sample_weight)[0])
-    count = _tables.as_clusters("num_clusters", num_clusters, table)
+    data, count = rows.accept(x, sample_weight), _inputs.as_count("num_clusters", num_clusters)
     size = max(SAMPLE, SAMPLE_PER_CLUSTER * count)
-    return table, _sample(key, table, count, size) if len(table.x) > 2 * size else table, count
+    data, few = rows.with_sample(key, data, size, functools.partial(_sample, count=count, size=size))
+    return data, few, _tables.as_clusters("num_clusters", count, few)
 
 
 @compiled("count", "runs")
@@ -84,12 +88,14 @@ def _starts(key: Array, table: Table, count: int, runs: int) -> Params:
     return Params(jnp.where(valid, x[lax.map(lambda key: seeding.seed(key, x.T, weights, count), keys)], jnp.nan))
 
 
+@pooling
 def seed(key: Array, x: Any, num_clusters: int, *, sample_weight: Any = None) -> Params:
     """Rows that lie far apart, by greedy k-means++: a start for `fit_em`. Of very many rows it draws a sample first."""
     table, few, count = _prepare(key, x, num_clusters, sample_weight)
     return Params(_tables.explained(_starts(key, few, count, 1).centers[0], table))
 
 
+@pooling
 def fit(
     key: Array,
     x: Any,
@@ -108,7 +114,7 @@ def fit(
 
     Args:
         key: The random key.
-        x: `(N, D)`.
+        x: As in `fit_em`.
         num_clusters: `K`, at most `N`.
         sample_weight: As in `fit_em`, like the arguments that follow `num_restarts`.
         num_restarts: The number of starts. By default up to 200, falling to 20 as the data grow.

@@ -7,6 +7,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer import _tables
+from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import nearest
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._tables import Table
@@ -34,6 +35,7 @@ def _predict(params: Params, x: Array) -> Array:
     return jnp.where(jnp.isfinite(squares) & jnp.isfinite(params.centers).all(), labels, -1)
 
 
+@on_any_mesh
 def predict(params: Params, x: Any) -> Array:
     """The nearest centre to each row, `(N,)`. Under a trace, a row that is not finite gets -1.
 
@@ -54,6 +56,7 @@ def _cost(params: Params, table: Table) -> Array:
     return _tables.weighted_sum(jnp.where(valid, squares, jnp.nan), table.weights)
 
 
+@pooling
 def cost(params: Params, x: Any, *, sample_weight: Any = None) -> Array:
     """The sum of the squared distances from the rows to their nearest centres, with any `(N,)` weights."""
     params, table = accept(params, x, sample_weight)

@@ -20,7 +20,7 @@ from jaxinfer.lgssm._inference import (
     residuals,
     smooth,
 )
-from jaxinfer.lgssm._online import Belief, advance, initial_belief, update
+from jaxinfer.lgssm._online import Belief, advance, filter_chunk, initial_belief, update
 from jaxinfer.lgssm._params import Params, num_params
 from jaxinfer.lgssm._paths import log_joint, sample, sample_posterior
 
@@ -33,6 +33,7 @@ __all__ = [
     "advance",
     "discretize",
     "filter",
+    "filter_chunk",
     "fit",
     "fit_em",
     "forecast",

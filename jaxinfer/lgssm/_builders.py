@@ -10,6 +10,7 @@ from jax import Array, lax
 from jax.scipy.linalg import block_diag
 
 from jaxinfer import _inputs
+from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import loops, small
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import matmul, transpose
@@ -115,6 +116,7 @@ def _structural(values: dict[str, Any], period: float | None, num_harmonics: int
     )
 
 
+@on_any_mesh
 def discretize(drift: Any, diffusion: Any, dt: Any) -> tuple[Array, Array]:
     """The exact transition of `dx = drift @ x dt + dW` over time steps `dt`, differentiable in all three.
 

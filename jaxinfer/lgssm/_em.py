@@ -6,15 +6,20 @@ the regression gives a correction whose errors the next step removes.
 """
 
 import dataclasses
-from typing import NamedTuple
+import functools
+from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer._fitting import Update
 from jaxinfer._inputs import Method
-from jaxinfer._numerics import factor
+from jaxinfer._numerics import factor, small
+from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import sum_outer
+from jaxinfer._streams import Same, Stream, fold
+from jaxinfer._streams.scatter import scatter
 from jaxinfer.lgssm import _jobs, _model
 from jaxinfer.lgssm._engine import infer
 from jaxinfer.lgssm._params import Data, Params
@@ -86,26 +91,32 @@ def _regress_varying(moments: Moments, regressors: Array, covs: Array, cross: Ar
     return change.reshape(size, width), change @ right / 2
 
 
+def _regressors(params: Params, name: str, free: frozenset[str]) -> dict[str, int]:
+    """The free matrices of the `"transition"` or the `"emission"`, with their numbers of columns."""
+    matrices = [f for f in (f"{name}_matrix", f"{name}_input_matrix") if f in free]
+    return {f: getattr(params, f).shape[-1] for f in matrices}
+
+
 def _maximize_side(
-    params: Params, name: str, free: frozenset[str], moments: Moments, means: Array, inputs: Array | None
+    params: Params, name: str, free: frozenset[str], rows: Array, moments: Moments
 ) -> tuple[dict[str, Array], Array]:
-    """New values for the free fields of the `"transition"` or the `"emission"`, and the gain."""
-    counts, noise = moments.counts[..., 0], moments.noise[..., 0]
-    count = jnp.maximum(counts.sum(), 1)
-    matrix, offset, cov = (f"{name}_{part}" for part in ("matrix", "offset", "cov"))
-    candidates = {matrix: means, f"{name}_input_matrix": inputs, offset: jnp.ones_like(counts)}
-    columns = {f: jnp.where(counts > 0, x, 0) for f, x in candidates.items() if f in free and x is not None}
-    centers = {f: x.sum((0, 1)) / count for f, x in columns.items() if offset in free and f != offset}
-    parts = [x - counts * centers.get(f, 0) for f, x in columns.items()]
-    regressors = jnp.concatenate([means[..., :0], *parts], axis=-1)
+    """New values for the free fields of a side, and the gain. `rows` hold a one, the regressors and the noise."""
+    widths, (matrix, offset, cov) = (
+        _regressors(params, name, free),
+        (f"{name}_{x}" for x in ("matrix", "offset", "cov")),
+    )
+    ones, regressors, noise = jnp.split(rows, [1, 1 + sum(widths.values())], -1)
+    count = jnp.maximum((ones * ones).sum(), 1)
+    center = (ones * regressors).sum((0, 1)) / count
+    if offset in free:
+        regressors = jnp.concatenate([regressors - ones * center, ones], -1)
     width, varying = regressors.shape[-1], moments.basis.shape[1] > 1
     covs = _pad_state(moments.state_covs, width, matrix in free, (2, 3))
     cross = _pad_state(moments.cross, width, matrix in free, (3,))
-    fields, gain = {}, jnp.zeros((), means.dtype)
+    fields = {}
 
     if varying:
-        if width:
-            change, gain = _regress_varying(moments, regressors, covs, cross)
+        change, gain = _regress_varying(moments, regressors, covs, cross)
     else:
         basis, prior, covs, cross = moments.basis[0, 0], moments.prior[0, 0], covs.sum((0, 1)), cross.sum((0, 1))
         variances = jnp.diag(prior)
@@ -113,57 +124,68 @@ def _maximize_side(
         shift = _solve(sum_outer(regressors, regressors) + covs, right) if width else right
         change, gain = basis @ shift, (shift * right).sum(1) @ factor.reciprocal(variances, variances > 0) / 2
         if cov in free:
-            residuals = counts * noise - regressors @ shift.T
+            residuals = noise - regressors @ shift.T
             squares = (sum_outer(residuals, residuals) + shift @ covs @ shift.T) / count
             best = squares + prior + (2 * shift @ cross.T - moments.explained.sum((0, 1))) / count
             best = lift(best, jnp.diag(squares) + variances)
             fields[cov] = factor.tidy(basis @ best @ basis.T)
             gain += count * cov_gain(variances, best)
 
-    start = 0
-    for f, x in columns.items():
-        part, start = change[:, start : start + x.shape[-1]], start + x.shape[-1]
-        if f != offset:
-            fields[f] = getattr(params, f) + part
+    start, moved = 0, 0.0
+    for f, size in widths.items():
+        fields[f] = getattr(params, f) + change[:, start : start + size]
+        # From the rounded matrix, so that the offset makes up for its rounding.
+        moved, start = moved + (fields[f] - getattr(params, f)) @ center[start : start + size], start + size
     if offset in free:
-        # From the rounded matrices, so that the offset makes up for their rounding.
-        moved = sum((fields[f] - getattr(params, f)) @ center for f, center in centers.items())
         fields[offset] = getattr(params, offset) + (change[:, -1] - moved)
     return fields, gain
 
 
-def maximize_initial(
-    params: Params, free: frozenset[str], means: Array, covs: Array, counts: Array
-) -> tuple[dict[str, Array], Array]:
-    """The same for the law of the first state, from its posterior in each sequence."""
-    count = jnp.maximum(counts.sum(), 1)
-    (_, variances), inverse = factor.factorize(params.initial_cov)
-    fields, gain, mean = {}, jnp.zeros((), means.dtype), params.initial_mean
+def as_rows(counts: Array, *columns: Array) -> Array:
+    """A one and the columns at the steps that count, and zeros at the others. The M step needs only their products."""
+    return jnp.where(counts > 0, small.concatenate([jnp.ones_like(counts), *columns], 2), 0)
+
+
+def maximize_initial(params: Params, free: frozenset[str], rows: Array, covs: Array) -> tuple[dict[str, Array], Array]:
+    """The same for the law of the first state, from `as_rows` of its posterior means less `initial_mean`."""
+    ones, offsets = rows[..., :1], rows[..., 1:]
+    count = (ones * ones).sum()
+    share, ((_, variances), inverse) = 1 / jnp.maximum(count, 1), factor.factorize(params.initial_cov)
+    fields, gain, moved = {}, jnp.zeros((), rows.dtype), jnp.zeros_like(params.initial_mean)
     if "initial_mean" in free:
-        first = means[jnp.argmax(counts)]
-        mean = jnp.where(counts.any(), first + (counts * (means - first)).sum(0) / count, mean)
-        shift = inverse @ (mean - params.initial_mean)
-        fields["initial_mean"] = mean
+        for _ in range(2):  # the second pass corrects the rounding of the first
+            moved += (ones * (offsets - ones * moved)).sum((0, 1)) * share
+        fields["initial_mean"] = params.initial_mean + moved
+        moved = fields["initial_mean"] - params.initial_mean
+        shift = inverse @ moved
         gain += count * (shift * factor.reciprocal(variances, variances > 0)) @ shift / 2
     if "initial_cov" in free:
-        errors = counts * (means - mean)
-        best = jnp.where(counts.any(), (covs.sum(0) + sum_outer(errors, errors)) / count, params.initial_cov)
+        errors = offsets - ones * moved
+        best = jnp.where(count > 0, (covs + sum_outer(errors, errors)) * share, params.initial_cov)
         best = lift(best, jnp.diag(best) + jnp.finfo(best.dtype).eps * jnp.diag(params.initial_cov), 1)
         fields["initial_cov"] = best
         gain += count * cov_gain(variances, inverse @ best @ inverse.T)
     return fields, gain
 
 
-def _floor_emission(cov: Array, old: Array, y: Array, observed: Array) -> tuple[Array, Array]:
+def _floor_emission(cov: Array, old: Array, power: Array) -> tuple[Array, Array]:
     """Keep noise that was not singular above what the data and the matrix can resolve; and say if that changed it."""
-    power = (jnp.where(observed, y, 0) ** 2).sum((0, 1)) / jnp.maximum(observed.sum((0, 1)), 1).astype(y.dtype)
     (basis, variances), _ = factor.factorize(lax.stop_gradient(cov), roundings=1)
-    resolved = factor.noise_floor(power) + 2 * factor.ROUNDINGS * jnp.finfo(y.dtype).eps * jnp.diag(cov)
+    resolved = factor.noise_floor(power) + 2 * factor.ROUNDINGS * jnp.finfo(cov.dtype).eps * jnp.diag(cov)
     # A feature that is always zero has no scale of its own.
     floors = jnp.where(power > 0, resolved, jnp.diag(old))
     shortfall = jnp.where(factor.factorize(old)[0].weights > 0, jnp.maximum(floors - variances, 0), 0)
     lifted = cov + lax.stop_gradient((basis * shortfall) @ basis.T)
     return (lifted + lifted.T) / 2, ((shortfall > 0) & (power > 0)).any()
+
+
+class _Expected(NamedTuple):
+    log_likelihood: Array
+    rows: dict[str, Any]  # from `as_rows`, for the first state and each side that has a free field
+    moments: dict[str, Any]  # of those sides
+    first_covs: Array  # their sum
+    squares: Array  # (D,), of the observations
+    seen: Array  # (D,), their number
 
 
 @dataclasses.dataclass(frozen=True)
@@ -173,19 +195,59 @@ class Step:
     free: frozenset[str]
     method: Method
 
-    def __call__(self, params: Params, data: Data) -> Update:
-        model, masks = _model.build(params, data)
-        outputs = infer(_jobs.moments, self.method, model, masks)
-        means = outputs["means"][..., 0]
-        started = jnp.ones_like(means[:, 0, :1]) if masks.active is None else masks.active[:, 0, 0].astype(means.dtype)
-        fields, gain = maximize_initial(params, self.free, means[:, 0], outputs["first_cov"][:, 0], started)
-        for name in ("transition", "emission"):
-            moments = Moments(*(outputs[f"{name}_{part}"] for part in Moments._fields))
-            changed, more = _maximize_side(params, name, self.free, moments, means, data.inputs)
-            fields, gain = fields | changed, gain + more
-        collapsed = jnp.bool_(False)
-        if "emission_cov" in fields:
-            fields["emission_cov"], collapsed = _floor_emission(
-                fields["emission_cov"], params.emission_cov, data.y, masks.observed[..., 0]
-            )
-        return Update(-outputs["log_likelihood"].sum(), params.replace(**fields), lax.stop_gradient(gain), collapsed)
+    @property
+    def sides(self) -> list[str]:
+        return [side for side in _jobs.SIDES if any(name.startswith(side) for name in self.free)]
+
+    def __call__(self, params: Params, data: Data | Stream) -> Update:
+        summarize = _expect_briefly if isinstance(data, Stream) else _expect
+        return _maximize(self, params, fold(functools.partial(summarize, self, params), data, _expand))
+
+
+@compiled("step")
+def _expect(step: Step, params: Params, data: Data) -> _Expected:
+    model, masks = _model.build(params, data)
+    outputs = infer(_jobs.moments, step.method, model, masks)
+    means, observed = outputs["means"][..., 0], masks.observed[..., 0]
+    started = jnp.ones_like(means[:, :1, :1]) if masks.active is None else masks.active[:, :1, 0].astype(means.dtype)
+    rows, moments = {"initial": as_rows(started, means[:, :1] - params.initial_mean)}, {}
+    for name in step.sides:
+        moments[name] = side = Moments(*(outputs[f"{name}_{part}"] for part in Moments._fields))
+        columns: list[Any] = [data.inputs if "input" in f else means for f in _regressors(params, name, step.free)]
+        rows[name] = as_rows(side.counts[..., 0], *columns, side.noise[..., 0])
+    squares, seen = (jnp.where(observed, data.y, 0) ** 2).sum((0, 1)), observed.sum((0, 1), dtype=means.dtype)
+    return _Expected(outputs["log_likelihood"].sum(), rows, moments, outputs["first_cov"].sum((0, 1)), squares, seen)
+
+
+@compiled("step")
+def _expect_briefly(step: Step, params: Params, data: Data) -> _Expected:
+    """The same as a summary, whose size does not depend on the data. The noise must not vary in time."""
+    found = _expect(step, params, data)
+
+    def summed(side: Moments) -> Moments:
+        sums = jax.tree.map(lambda x: x.sum((0, 1), keepdims=True), side)
+        shared: dict[str, Any] = {name: Same(getattr(side, name).max(0, keepdims=True)) for name in ("basis", "prior")}
+        return sums._replace(**shared)
+
+    flat = {name: x.reshape(-1, x.shape[-1]) for name, x in found.rows.items()}
+    rows = {name: scatter(x[:, 1:], x[:, 0]) for name, x in flat.items()}
+    return found._replace(rows=rows, moments={name: summed(side) for name, side in found.moments.items()})
+
+
+def _expand(found: _Expected) -> _Expected:
+    """Such a summary, in the form of a batch of a few steps."""
+    moments = {name: x._replace(basis=x.basis.value, prior=x.prior.value) for name, x in found.moments.items()}
+    return found._replace(rows={name: x.rows()[None] for name, x in found.rows.items()}, moments=moments)
+
+
+@compiled("step")
+def _maximize(step: Step, params: Params, found: _Expected) -> Update:
+    fields, gain = maximize_initial(params, step.free, found.rows["initial"], found.first_covs)
+    for name in step.sides:
+        changed, more = _maximize_side(params, name, step.free, found.rows[name], found.moments[name])
+        fields, gain = fields | changed, gain + more
+    collapsed = jnp.bool_(False)
+    if "emission_cov" in fields:
+        power = found.squares / jnp.maximum(found.seen, 1)
+        fields["emission_cov"], collapsed = _floor_emission(fields["emission_cov"], params.emission_cov, power)
+    return Update(-found.log_likelihood, params.replace(**fields), lax.stop_gradient(gain), collapsed)

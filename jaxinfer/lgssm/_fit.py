@@ -1,5 +1,6 @@
 """Maximum likelihood, from given parameters or from the data alone."""
 
+import functools
 from collections.abc import Iterable
 from typing import Any
 
@@ -9,16 +10,19 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinfer import _inputs
-from jaxinfer._fitting import Fit, iterate, schedule
+from jaxinfer._fitting import Fit, Schedule, iterate, schedule
 from jaxinfer._inputs import Method
+from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import sum_outer
+from jaxinfer._streams import Chunks, Stream, fold, sequences
 from jaxinfer.constraints import declared, frozen_fields
 from jaxinfer.lgssm import _em, _model
 from jaxinfer.lgssm._inference import check_density
 from jaxinfer.lgssm._params import Data, Params, accept, varies
 
 
+@pooling
 def fit_em(
     params: Params,
     y: Any,
@@ -37,7 +41,7 @@ def fit_em(
 
     Args:
         params: The start.
-        y: As in `filter`, like `inputs`, `lengths` and `method`.
+        y: As in `filter`, like `inputs`, `lengths` and `method`; or `Chunks` of batches `y` or `(y, lengths, inputs)`.
         inputs: See `filter`.
         lengths: See `filter`.
         frozen: The names of the fields to leave as they are, which must include all that vary in time.
@@ -57,17 +61,30 @@ def fit_em(
         15100.0
     """
     _inputs.check_method(method)
-    plan = schedule("lgssm.fit_em", max_iters, tol, progress)
-    params, data = accept(params, y, inputs, lengths)
+    return _run(params, y, inputs, lengths, frozen, method, schedule("lgssm.fit_em", max_iters, tol, progress))
+
+
+def _run(params: Params, y: Any, inputs: Any, lengths: Any, frozen: Any, method: Method, plan: Schedule) -> Fit[Params]:
+    data: Data | Stream
+    if isinstance(y, Chunks):
+        given = {"y": y, "lengths": lengths, "inputs": inputs}
+        params, data = Stream(y, functools.partial(accept, params, inputs=None), given, (3,)).unpair()
+    else:
+        params, data = accept(params, y, inputs, lengths)
     fixed = frozen_fields(params, frozen)
     free = {name: value for name, value, _ in declared(params) if name not in fixed}
     if varying := [name for name, value in free.items() if varies(name, value)]:
         raise ValueError(f"fields that vary in time must be frozen, but frozen lacks {', '.join(varying)}")
-    result = iterate(_em.Step(frozenset(free), method), [params], data, _count_observations(data), plan)
+    step = _em.Step(frozenset(free), method)
+    for side in step.sides if isinstance(data, Stream) else ():
+        if varies(f"{side}_cov", getattr(params, f"{side}_cov")):
+            raise ValueError(f"{side}_cov varies in time, so with Chunks every {side}_* field must be frozen")
+    result = iterate(step, [params], data, fold(_count_observations, data), plan)
     check_density(result.loss, (params, data))
     return result
 
 
+@pooling
 def fit(
     key: Array,
     y: Any,
@@ -101,6 +118,25 @@ def fit(
         _inputs.as_count("num_states", num_states),
         _inputs.as_count("num_restarts", num_restarts),
     )
+    search = functools.partial(_search, key, num_states, num_restarts, method)
+    if not isinstance(y, Chunks):
+        return search(plan, y, inputs, lengths)
+    few = sequences.sample(key, y, {"y": y, "lengths": lengths, "inputs": inputs}, 3)
+    result = search(plan._replace(warn=few.whole), **few.arrays)
+    frozen = ("initial_cov",) * (few.total <= num_states)
+    return result if few.whole else _run(result.params, y, None, None, frozen, method, plan)
+
+
+def _search(
+    key: Array,
+    num_states: int,
+    num_restarts: int,
+    method: Method,
+    plan: Schedule,
+    y: Any,
+    inputs: Any = None,
+    lengths: Any = None,
+) -> Fit[Params]:
     arrays = _inputs.as_floats({"y": _inputs.as_array("y", y), "inputs": inputs}, ("y", "inputs"))
     y, inputs = arrays["y"], arrays["inputs"]
     size = _inputs.sequence_shape("y", y)[-1]

@@ -8,6 +8,8 @@ from jax import Array
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import Method
+from jaxinfer._meshes import on_any_mesh, pooling
+from jaxinfer._numerics.batching import steps_from
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.loops import Outputs
 from jaxinfer.distributions import Gaussian, _algebra
@@ -49,9 +51,13 @@ def _outputs(job: Job, method: Method, params: Params, data: Data) -> Outputs:
     outputs = infer(job, method, model, masks)
     if "residuals" in outputs:
         outputs["residuals"] = jnp.where(masks.observed, outputs["residuals"], jnp.nan)
+    return data.unbatch(squeezed(outputs))
+
+
+def squeezed(outputs: Outputs) -> Outputs:
+    """Without the axes that make vectors and scalars matrices."""
     unit_axes = {"log_likelihood": (1, 2, 3), "step_log_probs": (2, 3)}
-    outputs = {name: x if name.endswith("covs") else x.squeeze(unit_axes.get(name, 3)) for name, x in outputs.items()}
-    return data.unbatch(outputs)
+    return {name: x if name.endswith("covs") else x.squeeze(unit_axes.get(name, 3)) for name, x in outputs.items()}
 
 
 def check_density(log_likelihood: Array, arguments: Any) -> None:
@@ -72,6 +78,7 @@ def _apply(job: Job, params: Params, y: Any, inputs: Any, lengths: Any, method: 
     return outputs
 
 
+@on_any_mesh
 def filter(params: Params, y: Any, *, inputs: Any = None, lengths: Any = None, method: Method = "auto") -> Filtered:
     """The law of each state given the observations so far.
 
@@ -91,6 +98,7 @@ def filter(params: Params, y: Any, *, inputs: Any = None, lengths: Any = None, m
     return Filtered(**_apply(_jobs.filtered, params, y, inputs, lengths, method))
 
 
+@on_any_mesh
 def smooth(params: Params, y: Any, *, inputs: Any = None, lengths: Any = None, method: Method = "auto") -> Smoothed:
     """The law of each state given all observations. The means are also the most probable sequence of states.
 
@@ -105,11 +113,13 @@ def smooth(params: Params, y: Any, *, inputs: Any = None, lengths: Any = None, m
     return Smoothed(**_apply(_jobs.smoothed, params, y, inputs, lengths, method))
 
 
+@on_any_mesh
 def log_prob(params: Params, y: Any, *, inputs: Any = None, lengths: Any = None, method: Method = "auto") -> Array:
     """`log p(y)` of each sequence: `()`, or `(B,)` for a batch. The arguments are those of `filter`."""
     return _apply(_jobs.likelihood, params, y, inputs, lengths, method)["log_likelihood"]
 
 
+@pooling
 def log_likelihood(
     params: Params, y: Any, *, inputs: Any = None, lengths: Any = None, method: Method = "auto"
 ) -> Array:
@@ -118,6 +128,7 @@ def log_likelihood(
     return values.sum() if values.ndim else values
 
 
+@on_any_mesh
 def residuals(params: Params, y: Any, *, inputs: Any = None, lengths: Any = None, method: Method = "auto") -> Array:
     """The standardised innovations, `(T, D)` or `(B, T, D)`: independent standard normals if the model is right.
 
@@ -127,6 +138,7 @@ def residuals(params: Params, y: Any, *, inputs: Any = None, lengths: Any = None
     return _apply(_jobs.residuals, params, y, inputs, lengths, method)["residuals"]
 
 
+@on_any_mesh
 def forecast(
     params: Params, y: Any, num_steps: int, *, inputs: Any = None, lengths: Any = None, method: Method = "auto"
 ) -> Forecast:
@@ -151,17 +163,11 @@ def forecast(
 
 @compiled("num_steps", "method")
 def _forecast(params: Params, data: Data, num_steps: int, method: Method) -> tuple[Forecast, Array]:
-    batch, length, _ = data.y.shape
-    ends = jnp.full(batch, length) if data.lengths is None else data.lengths
-    y = jnp.pad(data.y, [(0, 0), (0, num_steps), (0, 0)])
-    y = jnp.where(_model.steps_before(ends, length + num_steps)[..., 0], y, jnp.nan)
-    extended = Data(y, data.inputs, None if data.lengths is None else ends + num_steps)
+    (extended, ends), length = _model.extend(data, num_steps), data.y.shape[1]
     outputs = infer(_jobs.filtered, method, *_model.build(params, extended))
 
     def future(x: Array) -> Array:
-        if x.shape[1] == 1:
-            return x
-        return x[jnp.arange(batch)[:, None] % len(x), ends[:, None] + jnp.arange(num_steps)]
+        return x if x.shape[1] == 1 else steps_from(x, ends, num_steps)
 
     used = _model.steps_before(length + num_steps if data.lengths is None else ends + num_steps, length + num_steps)
     matrix, cov, offset = jax.tree.map(future, _model.side(params, "emission", data.inputs, used))

@@ -82,6 +82,8 @@ def prepare(model: Model, masks: Masks, runner: Runner, differentiable: bool) ->
 
     factors = _factorize([model.initial_cov, model.transition_cov, model.emission_cov], differentiable)
     (initial, initial_inverse), (transition_noise, transition_inverse), (emission_noise, emission_inverse) = factors
+    if model.initial_basis is not None:
+        initial = initial._replace(basis=_each_step(matmul, model.initial_basis, initial.basis))
     steps = Step(
         transition_matrix=model.transition_matrix,
         transition_offset=model.transition_offset,
@@ -120,6 +122,7 @@ class PerStep:
 
 likelihood = PerStep(())
 filtered = PerStep(("means", "covs", "predicted_means", "predicted_covs", "step_log_probs"))
+continued = PerStep((*filtered.names, "predicted_basis", "predicted_weights"))
 residuals = PerStep(("residuals",))
 smoothed = PerStep(("means", "covs", "cross_covs"), smooth=True)
 smoothed_means = PerStep(("means",), smooth=True)

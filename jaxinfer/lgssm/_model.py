@@ -19,10 +19,12 @@ class Model(NamedTuple):
     emission_matrix: Array
     emission_cov: Array
     y: Array  # less its offset, and zero where missing
+    initial_basis: Array | None = None  # if given, `initial_cov` is that of the coordinates in this basis
 
-    def covariance_inputs(self) -> tuple[Array, ...]:
+    def covariance_inputs(self) -> tuple[Array | None, ...]:
         """The fields on which the covariances of the states depend."""
-        return self.initial_cov, self.transition_matrix, self.transition_cov, self.emission_matrix, self.emission_cov
+        initial = self.initial_cov, self.initial_basis
+        return *initial, self.transition_matrix, self.transition_cov, self.emission_matrix, self.emission_cov
 
 
 class Masks(NamedTuple):
@@ -55,6 +57,15 @@ def side(params: Params, name: str, inputs: Array | None, used: Array) -> tuple[
         driven = (per_step(input_matrix) * jnp.where(used, inputs[:, :, None], 0)).sum(-1, keepdims=True)
         offset = driven if offset is None else offset + driven
     return matrix, cov, offset
+
+
+def extend(data: Data, steps: int) -> tuple[Data, Array]:
+    """The data with so many missing steps after the end of each sequence; and the `(B,)` ends before."""
+    batch, length, _ = data.y.shape
+    ends = jnp.full(batch, length) if data.lengths is None else data.lengths
+    y = jnp.where(steps_before(ends, length + steps)[..., 0], jnp.pad(data.y, [(0, 0), (0, steps), (0, 0)]), jnp.nan)
+    lengths = None if data.lengths is None else jnp.where(ends < 0, -1, ends + steps)
+    return Data(y, data.inputs, lengths), ends
 
 
 def build(params: Params, data: Data) -> tuple[Model, Masks]:

@@ -1,4 +1,4 @@
-"""Filtering one observation at a time."""
+"""Filtering one observation, or one chunk, at a time."""
 
 from typing import Any
 
@@ -6,14 +6,18 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs
+from jaxinfer._inputs import Method
+from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import factor
+from jaxinfer._numerics.batching import steps_from
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import Factor
 from jaxinfer.constraints import Replaceable, declared, parameters, real
 from jaxinfer.distributions import DiagonalGaussian, Gaussian, _conditioning, _gaussian
-from jaxinfer.lgssm import _model, _params
-from jaxinfer.lgssm._inference import check_density
-from jaxinfer.lgssm._params import Params
+from jaxinfer.lgssm import _jobs, _model, _params
+from jaxinfer.lgssm._engine import infer
+from jaxinfer.lgssm._inference import Filtered, check_density, squeezed
+from jaxinfer.lgssm._params import Data, Params
 
 
 @parameters
@@ -40,6 +44,7 @@ def _from_moments(mean: Array, cov: Array) -> Belief:
     return Belief(mean, *factor.factorize(cov, full=True)[0])
 
 
+@on_any_mesh
 def initial_belief(params: Params) -> Belief:
     """The law of `x[0]` before any observation.
 
@@ -60,14 +65,19 @@ def initial_belief(params: Params) -> Belief:
     return _from_moments(params.initial_mean, params.initial_cov)
 
 
-def _accept(side: str, params: Params, belief: Any, step: Any, **others: Any) -> tuple[Params, Belief, dict[str, Any]]:
-    """Convert and check what one side of the model needs, with its time-varying fields taken at `step`."""
+def _as_belief(belief: Any) -> Belief:
     if isinstance(belief, Gaussian | DiagonalGaussian):
         (law,), _ = _gaussian.accept({"belief": belief})
         _inputs.check_shape("belief.cov", law.cov, law.mean.shape[-1:] * 2, hint="; batch beliefs with jax.vmap")
-        belief = _from_moments(law.mean, law.cov)
+        return _from_moments(law.mean, law.cov)
     if not isinstance(belief, Belief):
         raise ValueError(f"belief must come from initial_belief or be a Gaussian, but got {type(belief).__name__}")
+    return belief
+
+
+def _accept(side: str, params: Params, belief: Any, step: Any, **others: Any) -> tuple[Params, Belief, dict[str, Any]]:
+    """Convert and check what one side of the model needs, with its time-varying fields taken at `step`."""
+    belief = _as_belief(belief)
     params, arrays = _params.convert(params, **others, **vars(belief))
     belief = Belief(*(arrays[name] for name in vars(belief)))
     _inputs.check_shape("belief.mean", belief.mean, params.initial_mean.shape, hint="; batch beliefs with jax.vmap")
@@ -97,6 +107,7 @@ def _side(params: Params, name: str, inputs: Array | None) -> tuple[Array, Array
     return matrix[0, 0], cov[0, 0], 0.0 if offset is None else offset[0, 0]
 
 
+@on_any_mesh
 def update(
     params: Params, belief: Belief | Gaussian, y_t: Any, *, inputs: Any = None, step: Any = None
 ) -> tuple[Belief, Array]:
@@ -128,6 +139,7 @@ def _update(params: Params, belief: Belief, y: Array, inputs: Array | None) -> t
     return Belief(mean[:, 0], *factor.compress(cov)[0]), log_prob
 
 
+@on_any_mesh
 def advance(params: Params, belief: Belief | Gaussian, *, inputs: Any = None, step: Any = None) -> Belief:
     """Move the belief one step on.
 
@@ -143,3 +155,74 @@ def _advance(params: Params, belief: Belief, inputs: Array | None) -> Belief:
     noise, _ = factor.factorize(noise_cov, full=True)
     cov = _conditioning.propagate(Factor(belief.basis, belief.weights), matrix, noise)
     return Belief((matrix @ belief.mean[:, None] + offset)[:, 0], *factor.compress(cov)[0])
+
+
+@on_any_mesh
+def filter_chunk(
+    params: Params,
+    belief: Belief | Gaussian,
+    y: Any,
+    *,
+    inputs: Any = None,
+    lengths: Any = None,
+    method: Method = "auto",
+) -> tuple[Belief, Filtered]:
+    """`filter` the next stretch of a stream: `update` and `advance` for each of its steps.
+
+    Args:
+        params: The model. Fields that vary in time have one entry for each step of the chunk.
+        belief: The law of the state at its first step, before that is observed; for a batch, one or one each.
+        y: As in `filter`, like `inputs`, `lengths` and `method`.
+        inputs: See `filter`.
+        lengths: See `filter`.
+        method: See `filter`.
+
+    Returns:
+        The belief for the next chunk, and the results for this one. Its `log_likelihood` is given the earlier chunks.
+
+    Example:
+        >>> from jaxinfer import lgssm
+        >>> walk = lgssm.structural(observation_variance=1.0, level_variance=1.0)
+        >>> belief = lgssm.initial_belief(walk)
+        >>> for chunk in ([1.0, float("nan")], [5.0]):
+        ...     belief, filtered = lgssm.filter_chunk(walk, belief, chunk)
+        >>> print(filtered.means[:, 0].round(2))
+        [4.]
+    """
+    _inputs.check_method(method)
+    belief = _as_belief(belief)
+    params, arrays = _params.convert(params, ("y", "inputs"), y=y, inputs=inputs, **vars(belief))
+    data, belief = _params.check_data(params, arrays, lengths), Belief(*(arrays[name] for name in vars(belief)))
+    length, states = _inputs.sequence_shape("y", data.sequences)[1], params.initial_mean.shape
+    _inputs.check_shape("belief.mean", belief.mean, states, data.sequences.shape[:-2] + states)
+    for name, value, constraint in declared(params):
+        if name.startswith("transition") and _params.varies(name, value):
+            _inputs.check_shape(
+                name, value, (length, *value.shape[1:]), hint="; the last entry leads to the next chunk"
+            )
+            constraint.check(name, value[-1] if data.lengths is None else value[:0])
+    if data.inputs is not None:
+        _inputs.check_sequence_values("inputs", data.inputs, data.lengths, missing=False)
+    following, result = _filter_chunk(params, belief, data, method)
+    check_density(result.log_likelihood, (params, belief, data))
+    return following, result
+
+
+@compiled("method")
+def _filter_chunk(params: Params, belief: Belief, data: Data, method: Method) -> tuple[Belief, Filtered]:
+    """The prediction for one more step, at which nothing is observed, is the next belief."""
+    extended, ends = _model.extend(data, 1)
+    if data.inputs is not None:
+        inputs = jnp.where(_model.steps_before(ends, data.y.shape[1])[..., 0], data.inputs, 0)
+        extended = extended._replace(inputs=jnp.pad(inputs, [(0, 0), (0, 1), (0, 0)]))
+    model, masks = _model.build(params, extended)
+    mean, basis, weights = (
+        x.reshape(-1, 1, *x.shape[-2:]) for x in (belief.mean[..., None], belief.basis, belief.weights)
+    )
+    model = model._replace(initial_mean=mean, initial_basis=basis, initial_cov=weights)
+    outputs = infer(_jobs.continued, method, model, masks)
+    parts = outputs["predicted_means"][..., 0], outputs.pop("predicted_basis"), outputs.pop("predicted_weights")
+    following = Belief(*(steps_from(x, ends, 1)[:, 0] for x in parts))
+    inside = _model.steps_before(ends, data.y.shape[1])
+    outputs |= {name: jnp.where(inside, outputs[name][:, :-1], 0) for name in _jobs.filtered.names}
+    return data.unbatch((following, Filtered(**squeezed(outputs))))

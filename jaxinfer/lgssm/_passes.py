@@ -95,6 +95,8 @@ def forward(wanted: frozenset[str]) -> Recursion:
             outputs["covs"] = posterior.cov()
         if "predicted_covs" in wanted:
             outputs["predicted_covs"] = prior.cov()
+        if "predicted_basis" in wanted:
+            outputs.update(predicted_basis=prior.basis, predicted_weights=prior.weigh(small.identity(len(rows), rows)))
         if "w" in wanted:
             rows = small.concatenate([small.pad(innovations, columns=(0, len(rows))), rows], 0)
             precisions = small.concatenate([correction.precisions[:, 0], precisions], 0)

@@ -8,6 +8,7 @@ from jax import Array
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import Method
+from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import loops, small
 from jaxinfer._numerics.compile import compiled
 from jaxinfer.distributions import Gaussian, _gaussian
@@ -31,6 +32,7 @@ def _perturb(key: Array, model: _model.Model) -> tuple[Array, Array, Array]:
     return model.initial_mean + noise(keys[0], model.initial_cov, 1), moves, noise(keys[2], model.emission_cov, length)
 
 
+@on_any_mesh
 def sample(
     key: Array, params: Params, num_steps: int, *, num_sequences: int | None = None, inputs: Any = None
 ) -> tuple[Array, Array]:
@@ -77,6 +79,7 @@ def _sample(key: Array, params: Params, inputs: Array | None, length: int, batch
     return zeros.unbatch((states, y))
 
 
+@on_any_mesh
 def sample_posterior(
     key: Array, params: Params, y: Any, *, inputs: Any = None, lengths: Any = None, method: Method = "auto"
 ) -> Array:
@@ -103,6 +106,7 @@ def _sample_posterior(key: Array, params: Params, data: Data, method: Method) ->
     return data.unbatch(outputs["means"][..., 0]), outputs["log_likelihood"]
 
 
+@on_any_mesh
 def log_joint(params: Params, states: Any, y: Any, *, inputs: Any = None, lengths: Any = None) -> Array:
     """`log p(states, y)` of each sequence. Less `log_prob`, it is the joint posterior density of the states.
 

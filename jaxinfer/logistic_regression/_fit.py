@@ -9,6 +9,7 @@ from jax import Array, lax
 
 from jaxinfer import _inputs, _predictor, _tables
 from jaxinfer._fitting import Fit, Schedule, gradient, iterate, schedule, warn_unless_converged
+from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.implicit import with_derivatives
 from jaxinfer._predictor import required
@@ -34,6 +35,7 @@ class _Options(NamedTuple):
     plan: _curvature.Plan
 
 
+@pooling
 def fit(
     x: Any,
     y: Any,

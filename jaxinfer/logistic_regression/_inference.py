@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer import _inputs, _predictor, _tables
+from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.rows import BLOCK_ENTRIES
 from jaxinfer._predictor import required
@@ -15,12 +16,14 @@ from jaxinfer.logistic_regression import _links
 from jaxinfer.logistic_regression._params import Params, Posterior, accept, classes, columns_of
 
 
+@on_any_mesh
 def decision_function(params: Params, x: Any) -> Array:
     """The scores: `(N,)`, or `(N, C)` for softmax."""
     params, table, _ = accept(params, x)
     return _tables.explained(_predictor.scores(params, table), table)
 
 
+@on_any_mesh
 def predict(params: Params, x: Any) -> Array:
     """The index of each row's most probable class, `(N,)`.
 
@@ -35,6 +38,7 @@ def _decide(scores: Array) -> Array:
     return jnp.where(jnp.isnan(scores).reshape(len(scores), -1).any(1), -1, choice.astype(jnp.int32))
 
 
+@on_any_mesh
 def predict_probs(params: Params | Posterior, x: Any) -> Array:
     """The probability of each class, `(N, C)`.
 
@@ -73,6 +77,7 @@ def _averaged_probs(params: Params, root: Array, table: Table) -> Array:
     return lax.map(row, rows, batch_size=1 + BLOCK_ENTRIES // (columns_of(params) ** 2 * (32 + root.shape[-1])))
 
 
+@on_any_mesh
 def log_prob(params: Params, x: Any, y: Any) -> Array:
     """The log probability of each row's label, `(N,)`."""
     params, table, _ = accept(params, x, required("y", y))
@@ -85,12 +90,14 @@ def row_log_probs(params: Params, table: Table) -> Array:
     return _links.log_prob(scores, classes(table.y, len(scores)), params.link)
 
 
+@pooling
 def log_likelihood(params: Params, x: Any, y: Any, *, sample_weight: Any = None) -> Array:
     """The sum of `log_prob`, with any `(N,)` weights."""
     params, table, _ = accept(params, x, required("y", y), sample_weight)
     return _tables.explained(_tables.weighted_sum(row_log_probs(params, table), table.weights), table)
 
 
+@on_any_mesh
 def sample(key: Array, params: Params | Posterior, x: Any) -> Array:
     """A class index for each row, drawn from `predict_probs`."""
     _inputs.check_key(key)

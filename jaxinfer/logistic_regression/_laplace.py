@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer import _inputs, _predictor, _tables
+from jaxinfer._meshes import pooling
 from jaxinfer._numerics import least_squares
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._predictor import StandardErrors, required
@@ -16,6 +17,7 @@ from jaxinfer.logistic_regression._objective import Objective
 from jaxinfer.logistic_regression._params import Params, Posterior, accept, classes, columns_of, labelled_rows
 
 
+@pooling
 def posterior(
     params: Params, x: Any, y: Any, *, prior_precision: Any = 0.0, sample_weight: Any = None, intercept: bool = True
 ) -> Posterior:
@@ -54,6 +56,7 @@ def _posterior(params: Params, table: Table, precision: Array, intercept: bool) 
     return Posterior(mean, cov_root.reshape(len(root), *params.weights.shape[1:], -1))
 
 
+@pooling
 def standard_errors(
     params: Params, x: Any, y: Any, *, prior_precision: Any = 0.0, sample_weight: Any = None, intercept: bool = True
 ) -> StandardErrors:

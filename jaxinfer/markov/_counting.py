@@ -7,6 +7,7 @@ size the result by the n-grams seen; under a trace there is room for every one t
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import lax
@@ -16,7 +17,7 @@ from jaxinfer.markov._params import Data
 
 
 class Counts(NamedTuple):
-    """Integers, laid out as in `SparseTransitions`."""
+    """Laid out as in `SparseTransitions`."""
 
     initial: Any  # (V,)
     starts: Any  # (C,)
@@ -72,11 +73,11 @@ def _before(xp: Any, mask: Any) -> Any:
     return xp.cumsum(mask, dtype=np.int32) - mask
 
 
-def _join(xp: Any, parts: list[Any], fill: int = 0) -> Any:
+def _join(xp: Any, parts: list[Any], fill: int = 0, dtype: Any = np.int32) -> Any:
     """Empty `parts` into one array. There are four sizes to an octave, so that similar data share compiled code."""
     size = sum(map(len, parts))
     step = 2 ** max(size.bit_length() - 3, 6)
-    joined = xp.concatenate([*parts, xp.full(step - size % step, fill, np.int32)], dtype=np.int32)
+    joined = xp.concatenate([*parts, xp.full(step - size % step, fill, np.int32)], dtype=dtype)
     parts.clear()
     return joined
 
@@ -99,11 +100,58 @@ def _windows(xp: Any, data: Data, num_symbols: int, order: int, mark_first: bool
 def count(data: Data, num_symbols: int, order: int, pooled: bool) -> Counts:
     """Count the n-grams of up to `order + 1` symbols; unless `pooled`, shorter ones only where a sequence starts."""
     xp: Any = jnp if _inputs.is_traced(data) else np
+    data = data if xp is jnp else jax.device_get(data)
     columns = _sort_rows(xp, _windows(xp, data, num_symbols, order, not pooled), num_symbols.bit_length())
+    return _count_sorted(xp, columns, None, num_symbols, order, pooled)
+
+
+class Tally(NamedTuple):
+    """The distinct rows of a table in order, and how often each occurs. It is a summary in the sense of `_streams`."""
+
+    columns: np.ndarray  # (columns, rows)
+    counts: np.ndarray
+
+    @classmethod
+    def _of_sorted(cls, columns: np.ndarray, counts: np.ndarray) -> "Tally":
+        if not len(counts):
+            return cls(columns, counts)
+        starts = np.flatnonzero(np.append(True, (columns[:, 1:] != columns[:, :-1]).any(0)))
+        counts = np.add.reduceat(counts, starts)
+        return cls(columns[:, starts[counts != 0]], counts[counts != 0])
+
+    @classmethod
+    def of(cls, columns: list[Any], num_symbols: int) -> "Tally":
+        rows = np.array(list(_sort_rows(np, columns, num_symbols.bit_length())), np.int32)
+        return cls._of_sorted(rows, np.ones(rows.shape[1], np.int64))
+
+    def merge(self, other: "Tally") -> "Tally":
+        columns, counts = np.hstack([self.columns, other.columns]), np.append(self.counts, other.counts)
+        order = np.lexsort(columns[::-1])
+        return self._of_sorted(columns[:, order], counts[order])
+
+
+def tally(data: Data, num_symbols: int, order: int, pooled: bool, begins: bool) -> tuple[Tally, Tally]:
+    """Of the windows from each position on, and of the first `order` symbols, if the data hold where each `begins`."""
+    data = jax.device_get(data)
+    *windows, marks = _windows(np, data, num_symbols, order, True)
+    marks = marks & begins
+    heads = Tally.of([column[marks] for column in windows[:order]], num_symbols)
+    return Tally.of(windows if pooled else [*windows, marks], num_symbols), heads
+
+
+def count_tallied(windows: Tally, num_symbols: int, order: int, pooled: bool) -> Counts:
+    """`count`, with floats for the counts, which in a stream can pass the range of int32."""
+    return _count_sorted(np, iter(windows.columns), windows.counts.astype(float), num_symbols, order, pooled)
+
+
+def _count_sorted(xp: Any, columns: Iterator[Any], weights: Any, num_symbols: int, order: int, pooled: bool) -> Counts:
     is_first: Any = None
     if not pooled:
         *others, marks = columns
         columns, is_first = iter(others), marks > 0
+
+    def weight_before(mask: Any) -> Any:
+        return _before(xp, mask) if weights is None else np.cumsum(mask * weights) - mask * weights
 
     def changes(column: Any) -> Any:
         return xp.append(True, column[1:] != column[:-1])
@@ -112,7 +160,9 @@ def count(data: Data, num_symbols: int, order: int, pooled: bool) -> Counts:
     column = next(columns)
     bounds = xp.searchsorted(column, xp.arange(num_symbols + 1, dtype=np.int32))
     new, inside, nodes = changes(column), column < num_symbols, column + 1
-    initial = xp.diff(bounds if pooled else _before(xp, inside & is_first)[bounds]).astype(np.int32)
+    dtype = np.int32 if weights is None else float
+    initial = bounds if pooled and weights is None else weight_before(inside if pooled else inside & is_first)[bounds]
+    initial = xp.diff(initial).astype(dtype)
     starts, stops, totals = ([xp.zeros(1, np.int32)] for _ in range(3))
     symbols, contexts, counts, size, first = [], [], [], 0, 0
     for length, column in enumerate(columns, 1):
@@ -120,7 +170,7 @@ def count(data: Data, num_symbols: int, order: int, pooled: bool) -> Counts:
         inside &= column < num_symbols
         first = size
         opens = new & inside
-        entries, seen = _before(xp, opens), _before(xp, inside if pooled or length == order else inside & is_first)
+        entries, seen = _before(xp, opens), weight_before(inside if pooled or length == order else inside & is_first)
         edges = entries[bounds] + first
         starts.append(edges[:-1])
         stops.append(edges[1:])
@@ -133,6 +183,6 @@ def count(data: Data, num_symbols: int, order: int, pooled: bool) -> Counts:
         if size + num_symbols >= 2**30:
             raise ValueError(f"order must be lower for these data: at {order} they have more than 2**30 n-grams")
         nodes = entries + opens + (first + num_symbols)
-    by_context = _join(xp, starts), _join(xp, stops), _join(xp, totals)
-    by_entry = _join(xp, symbols, num_symbols), _join(xp, contexts), _join(xp, counts)
+    by_context = _join(xp, starts), _join(xp, stops), _join(xp, totals, dtype=dtype)
+    by_entry = _join(xp, symbols, num_symbols), _join(xp, contexts), _join(xp, counts, dtype=dtype)
     return Counts(initial, *by_context, *by_entry, np.int32(first))

@@ -10,11 +10,15 @@ from jax import Array
 
 from jaxinfer import _inputs
 from jaxinfer._fitting import Fit, closed_form
+from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._streams import Chunks
+from jaxinfer._streams.summaries import on_host
 from jaxinfer.distributions._discrete import as_pseudocount
-from jaxinfer.markov._counting import Counts, count
+from jaxinfer.markov._counting import Counts, count, count_tallied, tally
 from jaxinfer.markov._inference import score
 from jaxinfer.markov._params import Data, Params, SparseTransitions, nan_unless, num_contexts
+from jaxinfer.markov._pieces import Pieces
 from jaxinfer.markov._tree import histogram, walk
 
 Start = Literal["pooled", "first"]
@@ -25,6 +29,7 @@ DENSE_ENTRIES = 2**20
 MOST_AXES, MOST_ENTRIES = 30, 2**30
 
 
+@pooling
 def fit(
     symbols: Any,
     num_symbols: int,
@@ -41,6 +46,7 @@ def fit(
 
     Args:
         symbols: `(T,)`, or a batch `(B, T)`, of whole numbers from 0 to `V - 1`. No n-gram crosses sequences.
+            Or `Chunks` of either: successive pieces of one sequence, or batches `symbols` or `(symbols, lengths)`.
         num_symbols: `V`.
         order: The length of the context: 0 for independent symbols, 1 for bigrams, 2 for trigrams.
         pseudocount: Added to every count. It may be traced, and differentiated.
@@ -65,6 +71,8 @@ def fit(
         raise ValueError(f"num_symbols must be less than 2**30, but got {num_symbols}; number the symbols from 0")
     _inputs.check_option("start", start, get_args(Start))
     pseudocount = as_pseudocount(pseudocount)
+    if isinstance(symbols, Chunks):
+        return _fit_chunks(Pieces(symbols, lengths, num_symbols, order), pseudocount, start == "pooled", sparse)
     data = Data(*_inputs.as_symbol_sequences("symbols", symbols, num_symbols, lengths, missing=False))
     if not _is_sparse(sparse, num_symbols, order, data.sequences.size):
         return _fit_dense(data, pseudocount, num_symbols, order, start == "pooled")
@@ -106,18 +114,42 @@ def _surprise(counts: Array, probs: Array) -> Array:
     return -(counts.astype(probs.dtype) * jnp.log(jnp.where(counts > 0, probs, 1))).sum()
 
 
+def _fit_chunks(pieces: Pieces, pseudocount: Array, pooled: bool, sparse: bool | None) -> Fit[Params]:
+    size, order = pieces.num_symbols, pieces.order
+    if not _is_sparse(sparse, size, order, 0) or not _is_sparse(sparse, size, order, pieces.size()):
+        scored = pieces.total(lambda data, _: on_host(_histogram(data, size, order)), np.negative)
+        return _estimate_dense(scored.astype(pseudocount.dtype), pseudocount, order, pooled)
+    windows, heads = pieces.total(
+        lambda data, begins: tally(data, size, order, pooled, begins),
+        lambda tallies: tuple(part._replace(counts=-part.counts) for part in tallies),
+    )
+    lengths = np.cumprod(heads.columns < size, 0).sum(0, dtype=np.int32)
+    counts = count_tallied(windows, size, order, pooled)
+    return _from_counts(counts, Data(heads.columns.T, lengths), heads.counts.astype(float), pseudocount, order)
+
+
+@compiled("size", "order")
+def _histogram(data: Data, size: int, order: int) -> Array:
+    """How often each symbol is scored in each context."""
+    y, used, _ = data.unpack(size)
+    nodes = walk(lambda node, symbol: node * size + symbol + 1, order, y, unroll=True)[1]
+    return histogram(nodes - 1, used, num_contexts(size, 1, order + 1)).reshape(-1, size)
+
+
 @compiled("size", "order", "pooled")
 def _fit_dense(data: Data, pseudocount: Array, size: int, order: int, pooled: bool) -> Fit[Params]:
-    y, used, sound = data.unpack(size)
-    pseudocount = _checked(pseudocount, sound)
-    nodes = walk(lambda node, symbol: node * size + symbol + 1, order, y, unroll=True)[1]
-    counts = scored = histogram(nodes - 1, used, num_contexts(size, 1, order + 1)).reshape(-1, size)
+    return _estimate_dense(_histogram(data, size, order), _checked(pseudocount, data.unpack(size)[2]), order, pooled)
+
+
+@compiled("order", "pooled")
+def _estimate_dense(scored: Array, pseudocount: Array, order: int, pooled: bool) -> Fit[Params]:
+    counts, size = scored, scored.shape[1]
     edges = [num_contexts(size, 0, length - 1) for length in range(order + 2)]
     if pooled:
         # An n-gram either starts a sequence, or ends one that is a symbol longer.
         levels = [scored[first:stop] for first, stop in itertools.pairwise(edges)]
         for length in reversed(range(order)):
-            levels[length] += levels[length + 1].reshape(size, -1, size).sum(0, dtype=jnp.int32)
+            levels[length] += levels[length + 1].reshape(size, -1, size).sum(0, dtype=scored.dtype)
         counts = jnp.concatenate(levels)
     totals = counts.sum(1, keepdims=True)
     rows = _estimate(counts, totals, pseudocount, size)
@@ -128,10 +160,14 @@ def _fit_dense(data: Data, pseudocount: Array, size: int, order: int, pooled: bo
 
 
 def _fit_sparse(data: Data, pseudocount: Array, size: int, order: int, pooled: bool) -> Fit[Params]:
-    counts = jax.device_put(count(data, size, order, pooled))
     xp: Any = jnp if _inputs.is_traced(data) else np
     heads = Data(data.sequences[..., :order], None if data.lengths is None else xp.minimum(data.lengths, order))
-    result = _estimate_sparse(counts, heads, pseudocount, order)
+    return _from_counts(count(data, size, order, pooled), heads, None, pseudocount, order)
+
+
+def _from_counts(counts: Counts, heads: Data, repeats: Any, pseudocount: Array, order: int) -> Fit[Params]:
+    counts = jax.device_put(counts)
+    result = _estimate_sparse(counts, heads, repeats, pseudocount, order)
     # The integers are joined to the result outside compiled code, which would copy them.
     table = result.params.transition_matrix.replace(starts=counts.starts, stops=counts.stops, symbols=counts.symbols)
     return result._replace(params=result.params.replace(transition_matrix=table))
@@ -143,15 +179,16 @@ def _fit_sparse_traced(data: Data, pseudocount: Array, size: int, order: int, po
 
 
 @compiled("order")
-def _estimate_sparse(counts: Counts, heads: Data, pseudocount: Array, order: int) -> Fit:
-    """The fit, without the integers of its table. `heads` are the first `order` symbols of each sequence."""
+def _estimate_sparse(counts: Counts, heads: Data, repeats: Array | None, pseudocount: Array, order: int) -> Fit:
+    """The fit, without the integers of its table. `heads` are the first `order` symbols, of so many `repeats` each."""
     size, total, pseudocount = len(counts.initial), counts.initial.sum(), _checked(pseudocount, jnp.bool_(True))
     probs = _estimate(counts.counts, counts.totals[counts.contexts], pseudocount, size)
     unseen_probs = _estimate(jnp.int32(0), counts.totals, pseudocount, size)
     table = SparseTransitions(counts.starts, counts.stops, counts.symbols, probs, unseen_probs, order)
     params = Params(_estimate(counts.initial, total, pseudocount, size), table)
     whole = jnp.where(jnp.arange(len(probs)) >= counts.first_whole, counts.counts, 0)
-    loss = _surprise(whole, probs) - score(params, heads, True)
+    loss = _surprise(whole, probs)
+    loss -= score(params, heads, True) if repeats is None else repeats.astype(loss.dtype) @ score(params, heads, False)
     loss += _penalty(counts.initial, total, pseudocount, size) + _penalty(
         counts.counts, counts.totals, pseudocount, size
     )

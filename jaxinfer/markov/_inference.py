@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer import _inputs
+from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics.compile import compiled
 from jaxinfer.distributions._discrete import pick
 from jaxinfer.markov._params import Data, Params, accept_data, accept_params, nan_unless
@@ -54,6 +55,7 @@ def _accept(params: Params, name: str, symbols: Any, lengths: Any) -> tuple[Para
     return params, accept_data(name, symbols, params.num_symbols, lengths)
 
 
+@on_any_mesh
 def log_prob(params: Params, symbols: Any, *, lengths: Any = None) -> Array:
     """`log p(y) = Σ_t log p(y[t] | y[max(t - order, 0):t])` of each sequence, in nats.
 
@@ -73,11 +75,13 @@ def log_prob(params: Params, symbols: Any, *, lengths: Any = None) -> Array:
     return score(*_accept(params, "symbols", symbols, lengths), False)
 
 
+@pooling
 def log_likelihood(params: Params, symbols: Any, *, lengths: Any = None) -> Array:
     """The sum of `log_prob` over the sequences, a scalar."""
     return score(*_accept(params, "symbols", symbols, lengths), True)
 
 
+@pooling
 def perplexity(params: Params, symbols: Any, *, lengths: Any = None) -> Array:
     """`exp(-log_likelihood / N)` over all `N` symbols, a scalar. The arguments are those of `log_prob`.
 
@@ -100,6 +104,7 @@ def _perplexity(params: Params, data: Data) -> Array:
     )
 
 
+@on_any_mesh
 def next_probs(params: Params, context: Any, *, lengths: Any = None) -> Array:
     """The law of the symbol that follows a sequence.
 
@@ -132,6 +137,7 @@ def _next_probs(params: Params, data: Data) -> Array:
     return data.unbatch(nan_unless(sound[:, None], jnp.where(kept > 0, probs, tree.initial_probs)))
 
 
+@on_any_mesh
 def sample(key: Array, params: Params, num_steps: int, *, num_sequences: int | None = None) -> Array:
     """Simulate the chain.
 

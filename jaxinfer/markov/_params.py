@@ -79,8 +79,8 @@ class Params(Replaceable):
 class Data(NamedTuple):
     """Checked symbols."""
 
-    sequences: Array  # (T,) or (B, T); a traced value that is no symbol is at least V
-    lengths: Array | None  # (B,)
+    sequences: Any  # (T,) or (B, T); a traced value that is no symbol is at least V
+    lengths: Any  # (B,), or None
 
     def unpack(self, num_symbols: int) -> tuple[Array, Array, Array]:
         """The `(B, T)` symbols, all in range; whether each step is in use; and whether each sequence is sound."""

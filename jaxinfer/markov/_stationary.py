@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer import _inputs
+from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics.compile import compiled
 from jaxinfer.markov._params import Params, SparseTransitions, accept_params, nan_unless
 from jaxinfer.markov._tree import Sparse, Tree, as_tree
@@ -22,6 +23,7 @@ BLOCK = 32
 SETTLED, NOISE, AGREED, PATIENCE = 2, 32, 512, 100
 
 
+@on_any_mesh
 def stationary_distribution(params: Params, *, joint: bool = False) -> Array:
     """The long-run frequency of each symbol: for order 1, the `π` with `π @ transition_matrix = π`.
 

@@ -13,6 +13,7 @@ from jax import Array, lax
 from jaxinfer import _inputs, _tables
 from jaxinfer._fitting import Fit, closed_form, curvature, gradient, minimize, schedule, warn_unless_converged
 from jaxinfer._fitting.objective import Data, Objective, as_static, prepare
+from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.implicit import at_root
 from jaxinfer._numerics.row_sums import sum_rows
@@ -64,6 +65,7 @@ def _default_noise(table: Table) -> Array:
     return lax.stop_gradient(NOISE * jnp.where(spread > 0, spread, spread.max()))
 
 
+@pooling
 def fit(
     log_density: LogDensity,
     params: Any,
@@ -184,6 +186,7 @@ def _fit_family(family: _Linear, table: Table) -> tuple[Fit, Array]:
     return closed_form(params, objective(params)), unbounded
 
 
+@pooling
 def fit_exponential_family(statistics: Callable[[Array], Any], x: Any, *, sample_weight: Any = None) -> Fit[Array]:
     """The closed form for `log_density = params @ statistics(point)`, differentiable in the data.
 

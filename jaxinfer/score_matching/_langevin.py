@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer import _inputs, _tables
+from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics.compile import compiled
 from jaxinfer.score_matching._density import Density, accept, spoiled
 from jaxinfer.score_matching._losses import LogDensity
@@ -88,6 +89,7 @@ def _sample(key: Array, density: Density, params: Any, x: Array, length: int) ->
     return spoiled(end.x, jnp.concatenate([x, start.value[:, None], start.score], 1))
 
 
+@on_any_mesh
 def sample(key: Array, log_density: LogDensity, params: Any, initial_points: Any, *, num_steps: int = 1000) -> Array:
     """One draw from each of `N` Metropolis-adjusted Langevin chains, to check a fit.
 

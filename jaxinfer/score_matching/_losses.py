@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs
+from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.laplacian import forward_laplacian
 from jaxinfer._numerics.row_sums import map_rows, sum_rows
@@ -93,6 +94,7 @@ def as_noise_std(noise_std: Any, table: Table) -> Any:
     return noise_std
 
 
+@on_any_mesh
 def score(log_density: LogDensity, params: Any, x: Any) -> Array:
     """The gradient of the log density at each of the rows `x`: `(N, D)`.
 
@@ -104,6 +106,7 @@ def score(log_density: LogDensity, params: Any, x: Any) -> Array:
     return explained(_score(density, params, table.x), table)
 
 
+@pooling
 def loss(log_density: LogDensity, params: Any, x: Any, *, sample_weight: Any = None) -> Array:
     """The exact objective: the mean over the rows `x` of `Σ_j (∂_j ψ_j + ψ_j² / 2)`.
 
@@ -118,6 +121,7 @@ def loss(log_density: LogDensity, params: Any, x: Any, *, sample_weight: Any = N
     return explained(_evaluate(Loss(density), params, table), table)
 
 
+@pooling
 def sliced_loss(
     key: Array, log_density: LogDensity, params: Any, x: Any, *, num_slices: int = 1, sample_weight: Any = None
 ) -> Array:
@@ -131,6 +135,7 @@ def sliced_loss(
     return explained(_evaluate(objective, params, table, key), table)
 
 
+@pooling
 def denoising_loss(
     key: Array, log_density: LogDensity, params: Any, x: Any, noise_std: Any, *, sample_weight: Any = None
 ) -> Array:

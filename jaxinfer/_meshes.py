@@ -1,13 +1,15 @@
 """Lets public functions take arrays on any kind of mesh. Inside them, all mesh axes are automatic."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
+import numpy as np
 from jax import Array
 from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, reshard, use_abstract_mesh
 
+from jaxinfer import _inputs
 from jaxinfer._numerics import shards
 
 
@@ -21,19 +23,26 @@ def _items(arrays: list[Array], mesh: AbstractMesh) -> tuple[int | None, tuple[s
     for x in arrays:
         if names := (*_spec(x), None)[0]:
             return len(x), names if isinstance(names, tuple) else (names,)
-    hidden = any(isinstance(x, jax.core.Tracer) for x in arrays) and mesh.auto_axes
-    return None, None if hidden else ()
+    # Data are taken to be sharded along their first axis, which under `vmap` is the mapped one.
+    is_mapped = getattr(max(arrays, key=np.size, default=None), "batch_dim", None) is not None
+    return None, None if mesh.auto_axes and _inputs.is_tracer(arrays) and not is_mapped else ()
 
 
-def _place(x: Array, mesh: AbstractMesh, spec: PartitionSpec) -> Array:
-    if isinstance(x, jax.core.Tracer) or not isinstance(x.sharding, NamedSharding):
-        return reshard(x, PartitionSpec(*(_explicit(names, mesh) for names in spec)))
+def _has_place(x: Any) -> bool:
+    """A concrete array without a mesh suits any."""
+    return isinstance(x, jax.core.Tracer) or (isinstance(x, Array) and isinstance(x.sharding, NamedSharding))
+
+
+def _place(x: Any, mesh: AbstractMesh, spec: PartitionSpec) -> Array:
+    if isinstance(x, jax.core.Tracer):
+        return reshard(x, _explicit(spec, mesh))
     return jax.device_put(x, NamedSharding(x.sharding.mesh.update(axis_types=mesh.axis_types), spec))
 
 
-def _explicit(names: Any, mesh: AbstractMesh) -> tuple[str, ...] | None:
-    names = names if isinstance(names, tuple) else (names,)
-    return tuple(name for name in names if name in mesh.explicit_axes) or None
+def _explicit(spec: PartitionSpec, mesh: AbstractMesh) -> PartitionSpec:
+    """Only explicit axes are part of a traced array's type."""
+    groups = (names if isinstance(names, tuple) else (names,) for names in spec)
+    return PartitionSpec(*(tuple(name for name in names if name in mesh.explicit_axes) or None for names in groups))
 
 
 def on_any_mesh[**P, R](function: Callable[P, R], *, per_item: bool = True) -> Callable[P, R]:
@@ -42,7 +51,7 @@ def on_any_mesh[**P, R](function: Callable[P, R], *, per_item: bool = True) -> C
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
         ambient = jax.sharding.get_abstract_mesh()
-        leaves, structure = jax.tree.flatten((args, kwargs))
+        leaves, structure = jax.tree.flatten((args, kwargs), lambda x: isinstance(x, Iterator))
         mesh = shards.mesh_of(arrays := [x for x in leaves if isinstance(x, Array)]) or ambient
         if mesh.empty or mesh.manual_axes:
             return function(*args, **kwargs)
@@ -52,11 +61,10 @@ def on_any_mesh[**P, R](function: Callable[P, R], *, per_item: bool = True) -> C
                 return function(*args, **kwargs)
 
         def release(x: Any) -> Any:
-            moves = isinstance(x, jax.core.Tracer) or (isinstance(x, Array) and shards.mesh_of(x))
-            return _place(x, automatic, _spec(x)) if moves else x
+            return _place(x, automatic, _spec(x)) if _has_place(x) else x
 
         def restore(x: Any) -> Any:
-            if not isinstance(x, Array):
+            if not _has_place(x):
                 return x
             return _place(x, mesh, PartitionSpec(axes) if per_item and x.shape[:1] == (count,) else PartitionSpec())
 

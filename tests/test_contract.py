@@ -1,7 +1,6 @@
 """The rules for every model. A model joins by adding an entry to `MODELS`."""
 
 import dataclasses
-import re
 from collections.abc import Callable
 from types import ModuleType
 from typing import Any, NamedTuple
@@ -75,17 +74,6 @@ def test_precision_follows_the_input(verb, x64):
     for dtype in (np.float32, np.float64):
         result = jax.eval_shape(function, *cast(model.example(0), dtype))
         assert {x.dtype for x in jax.tree.leaves(result)} - {np.dtype(np.int32)} == {np.dtype(dtype)}
-
-
-def test_products_lower_for_cuda_at_full_precision(verb):
-    function, model = verb
-
-    def total(params, data):
-        return sum(x.sum() for x in jax.tree.leaves(function(params, data)))
-
-    text = jax.jit(jax.value_and_grad(total)).trace(*model.example(0)).lower(lowering_platforms=("cuda",)).as_text()
-    assert "xla_cpu" not in text and "callback" not in text
-    assert all("HIGHEST" in line for line in re.findall("dot_general.*", text))
 
 
 def test_forward_and_reverse_derivatives_agree_with_finite_differences(model, x64):

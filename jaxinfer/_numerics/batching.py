@@ -35,7 +35,7 @@ def absorb_vmap(function: Callable[..., Any]) -> Callable[..., Any]:
                 return x[0]
             return jnp.broadcast_to(x, (outer, inner, *x.shape[2:])).reshape(outer * inner, *x.shape[2:])
 
-        with shards.item_axes(None):  # the mapped axis may be the sharded one
+        with shards.unmapped(args):
             outputs = wrapped(*jax.tree.map(merge, args))
         outputs = jax.tree.map(lambda x: x.reshape(outer, inner, *x.shape[1:]), outputs)
         return outputs, jax.tree.map(lambda _: True, outputs)

@@ -4,9 +4,10 @@ XLA divides elementwise work and sums by itself. It would gather the data for a 
 those go through `each` or `total`, which run them on each device's own items.
 """
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import jax
@@ -42,6 +43,17 @@ def mesh_of(tree: Any) -> AbstractMesh | None:
     """That of the first array which has one."""
     meshes = (jax.typeof(x).sharding.mesh for x in jax.tree.leaves(tree) if isinstance(x, Array))
     return next((mesh for mesh in meshes if not mesh.empty), None)
+
+
+@contextlib.contextmanager
+def unmapped(arrays: Any) -> Iterator[None]:
+    """For a `vmap` rule, in which the mapped axis holds the items, and may be sharded over any axes of the mesh."""
+    if (mesh := mesh_of(arrays)) is None:
+        yield
+        return
+    # JAX reserves the explicit mesh axes of a `vmap`, and has no public way to release those made automatic since.
+    with item_axes(None), jax._src.core.remove_explicit_mesh_axis_names(mesh.axis_names):
+        yield
 
 
 def _split(arrays: Any, items: int) -> tuple[Any, tuple[str, ...]]:

@@ -1,7 +1,5 @@
 """Fits, against statsmodels and float64 least squares."""
 
-import re
-
 import jax
 import numpy as np
 import pytest
@@ -146,16 +144,6 @@ def test_em_learns_an_initial_law_and_leaves_frozen_fields():
     assert (np.diff(fit.loss_history) < 1e-3).all()
     gradient = slopes(lambda p: sum(oracles.log_prob(p, row) for row in y), cast(fit.params, float))
     assert np.abs(np.concatenate(jax.tree.leaves(gradient.replace(offset=None)))).max() < 0.05
-
-
-def test_a_fit_lowers_for_cuda_at_full_precision():
-    def total(y):
-        params = ar.fit(y, 2).params
-        return ar.stationary_distribution(params).cov.sum() + params.noise_cov.sum()
-
-    text = jax.jit(jax.grad(total)).trace(gappy()).lower(lowering_platforms=("cuda",)).as_text()
-    assert "xla_cpu" not in text and "callback" not in text
-    assert all("HIGHEST" in line for line in re.findall("dot_general.*", text))
 
 
 @pytest.mark.parametrize(

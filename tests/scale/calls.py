@@ -110,6 +110,7 @@ for note, emission, y in (
 ):
     add(ji.hmm, "fit_em", HMM.replace(emission=emission), y, call=lambda f, p, y: f(p, y, **FEW), note=note)
 add(ji.ar, "fit", ONE, SERIES, call=scaled(2, allow_missing=False))
+add(ji.ar, "fit", ONE, GAPPY, call=scaled(1), note="-gaps")
 add(ji.ar, "is_stable stationary_distribution to_lgssm", AR)
 add(ji.markov, "fit", ONE, SYMBOLS, LENGTHS, call=lambda f, a, y, n: f(y, 3, order=2, pseudocount=a, lengths=n))
 add(ji.markov, "log_prob log_likelihood perplexity", CHAIN, SYMBOLS, LENGTHS, call=padded)

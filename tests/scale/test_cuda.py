@@ -1,0 +1,101 @@
+"""What can be known of a GPU program without a GPU: its text, and its kernels under Pallas' interpreter."""
+
+import functools
+import inspect
+import re
+import types
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
+from jax.experimental.pallas import mosaic_gpu
+
+import jaxinfer as ji
+from jaxinfer._numerics import device, lane_kernel
+from tests.scale.calls import CALLS, GAPPY, HMM, LENGTHS, LGSSM
+from tests.support import assert_close
+
+
+def for_cuda(function, *args):
+    return jax.jit(function).trace(*args).lower(lowering_platforms=("cuda",)).as_text()
+
+
+def with_gradient(function):
+    def total(*args):
+        results = function(*args)
+        return sum((x.sum() for x in jax.tree.leaves(results) if x.dtype == np.float32), jnp.zeros(())), results
+
+    return jax.value_and_grad(total, has_aux=True)
+
+
+def test_every_public_function_is_listed():
+    modules = [ji, *(m for name in ji.__all__ if isinstance(m := getattr(ji, name), types.ModuleType))]
+    public = {
+        f"{m.__name__}.{name}".removeprefix("jaxinfer.")
+        for m in modules
+        if m not in (ji.constraints, ji.datasets)
+        for name in m.__all__
+        if inspect.isfunction(getattr(m, name)) and name not in ("num_params", "field", "parameters")
+    }
+    assert public <= CALLS.keys()
+
+
+@pytest.mark.parametrize("name", CALLS)
+def test_it_lowers_with_its_gradient_at_full_precision_and_without_the_host(name):
+    function, params, data = CALLS[name]
+    with device.target("accelerator"):
+        text = for_cuda(with_gradient(function), params, *data)
+    assert not re.search("xla_cpu|callback|lapack", text)
+    assert all("HIGHEST" in line for line in re.findall("dot_general.*", text))
+
+
+@pytest.mark.parametrize(("model", "params"), [(ji.lgssm, LGSSM), (ji.hmm, HMM)], ids=["lgssm", "hmm"])
+def test_a_long_sequence_has_no_loop_over_its_steps_and_no_solver_even_if_lowered_on_a_cpu(model, params):
+    def counts_steps(text):
+        return bool(re.search(r"constant dense<100000> : tensor<i32>\s+%\w+ = stablehlo.compare\s+LT", text))
+
+    y = jax.ShapeDtypeStruct((100_000, 2), np.float32)
+    text = for_cuda(model.filter, params, y)
+    assert not re.search("xla_cpu|solver|cholesky|triangular_solve", text)
+    assert not counts_steps(text)
+    assert counts_steps(for_cuda(functools.partial(model.filter, method="sequential"), params, y))
+
+
+def test_a_large_batch_lowers_to_one_kernel_for_each_pass():
+    own = jax.tree.map(lambda x: jax.ShapeDtypeStruct((4096, *x.shape), x.dtype), (LGSSM, GAPPY[0]))
+    with device.target("hopper"):
+        text = for_cuda(jax.vmap(jax.grad(ji.lgssm.log_likelihood)), *own)
+    assert len(re.findall("custom_call @mosaic_gpu", text)) == 2
+
+
+@pytest.mark.parametrize(
+    ("call", "params", "y"),
+    [
+        (
+            lambda p, y: jax.value_and_grad(ji.lgssm.log_likelihood)(p, y, lengths=LENGTHS[:3] // 8),
+            LGSSM,
+            GAPPY[:3, :4],
+        ),
+        (
+            functools.partial(ji.lgssm.smooth, method="parallel"),
+            ji.lgssm.structural(observation_variance=1.0, level_variance=1.0),
+            GAPPY[0, :20, :1],
+        ),
+        (ji.hmm.smooth, HMM, np.tile(GAPPY[:, :3], (11, 1, 1))),
+    ],
+    ids=["lgssm gradient", "lgssm parallel", "hmm"],
+)
+def test_kernels_give_what_loops_do(call, params, y, monkeypatch):
+    expected, launches = call(params, y), []
+
+    def kernel(*args, build=mosaic_gpu.kernel, interpreted=not device.runs_kernels(), **options):
+        launches.append(options["grid"])
+        return build(*args, **options, interpret=InterpretGPUParams() if interpreted else None)
+
+    monkeypatch.setattr(mosaic_gpu, "kernel", kernel)
+    monkeypatch.setattr(lane_kernel, "FEWEST_STEPS", 1)
+    with device.target("hopper"):
+        assert_close(call(params, y), expected, 1e-5)
+    assert launches

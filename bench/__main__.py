@@ -9,7 +9,7 @@ import sys
 import jax
 
 from bench import ar, estimation, hmm, latent, lgssm, markov, regression
-from bench.harness import measure
+from bench.harness import bandwidth, measure
 
 SUITES = (lgssm, hmm, markov, ar, regression, latent, estimation)
 
@@ -26,8 +26,12 @@ def main() -> None:
         parser.error(f"no job matches {args.pattern!r}")
     device = jax.devices()[0].device_kind
     print(f"JAX {jax.__version__}, Python {platform.python_version()}, {device}, {os.cpu_count()} CPU cores\n")
-    print("| job | jaxinfer, ms | fastest peer | peer, ms | ratio | target | first call, s |")
-    print("|---|--:|---|--:|--:|--:|--:|")
+    if accelerated := jax.default_backend() != "cpu":
+        print(
+            f"A copy on this device moves {bandwidth() / 1e9:,.0f} GB/s. A job's figure counts arguments and results.\n"
+        )
+    print("| job | jaxinfer, ms | fastest peer | peer, ms | ratio | target | first call, s |" + " GB/s |" * accelerated)
+    print("|---|--:|---|--:|--:|--:|--:|" + "--:|" * accelerated)
     for job in jobs:
         result = measure(job, args.rounds)
         comparison, target = "none | |", "" if job.target is None else f"{job.target:g}x"
@@ -37,7 +41,8 @@ def main() -> None:
             target += " missed" if job.target and seconds / result.seconds < job.target else ""
             target += f", at a {result.shortfall:.2%} worse objective" * bool(result.shortfall)
         print(
-            f"| {job.name} | {result.seconds * 1e3:.2f} | {comparison} | {target} | {result.first_call:.1f} |",
+            f"| {job.name} | {result.seconds * 1e3:.2f} | {comparison} | {target} | {result.first_call:.1f} |"
+            + f" {result.traffic / result.seconds / 1e9:,.0f} |" * accelerated,
             flush=True,
         )
         for peer, fault in result.excluded.items():

@@ -1,5 +1,6 @@
 """Checks that the contenders for a job agree, then times them interleaved."""
 
+import functools
 import importlib.util
 import re
 import statistics
@@ -42,6 +43,7 @@ class Result(NamedTuple):
     peers: dict[str, float]
     excluded: dict[str, str]  # peers whose outputs differ, and how
     shortfall: float  # by what share our objective is worse than the best peer's, if that is over the tolerance
+    traffic: int  # the bytes of our arguments and results, which any implementation must move
 
 
 def installed(module: str, pattern: str) -> bool:
@@ -78,11 +80,19 @@ def _turn(contender: Contender) -> float:
     return statistics.median(times)
 
 
+def bandwidth() -> float:
+    """The bytes per second that the default device reads and writes in a large copy."""
+    x = jax.numpy.zeros(2**28, np.float32)
+    copy = Contender(functools.partial(jax.jit(lambda x: x + 1), x))
+    _timed(copy)
+    return 2 * x.nbytes / _turn(copy)
+
+
 def disagreement(ours: dict[str, Any], theirs: dict[str, Any], tolerance: float) -> str | None:
     """How a peer's outputs differ from ours, if they do."""
     for name, value in theirs.items():
-        if np.asarray(value).dtype.kind == "i":  # labels, of which rounding may flip a few
-            error = float(np.mean(ours[name] != value))
+        if np.result_type(value).kind == "i":  # labels, of which rounding may flip a few
+            error = float(np.mean(np.asarray(ours[name] != value)))
         else:
             error = float(abs(ours[name] - value).max() / abs(ours[name]).max())
         if not error <= tolerance:
@@ -96,10 +106,11 @@ def measure(job: Job, rounds: int) -> Result:
     jax.clear_caches()
     first_call, result = _timed(ours)
     expected = ours.read(result)
+    traffic = sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves((getattr(ours.run, "args", ()), result)))
     excluded, times, shortfall = {}, {}, 0.0
     for name, peer in peers.items():
         seconds, result = _timed(peer)
-        outputs = peer.read(result)
+        outputs, result = peer.read(result), None
         if "objective" in outputs:  # a peer that does worse still counts
             theirs = outputs.pop("objective")
             shortfall = max(shortfall, (expected["objective"] - theirs) / abs(theirs))
@@ -107,6 +118,7 @@ def measure(job: Job, rounds: int) -> Result:
             excluded[name] = fault
         else:
             times[name] = [_turn(peer) if peer.compiles or seconds < LONG else seconds]
+        del outputs  # the next peer may need the memory
     if peers and not times:
         raise RuntimeError(f"{job.name}: no peer agrees with jaxinfer: {excluded}")
     del expected, result
@@ -118,4 +130,6 @@ def measure(job: Job, rounds: int) -> Result:
         for name in close:
             times[name].append(_turn(peers[name]))
     medians = {name: statistics.median(seconds) for name, seconds in times.items()}
-    return Result(first_call, statistics.median(own), medians, excluded, shortfall * (shortfall > job.tolerance))
+    return Result(
+        first_call, statistics.median(own), medians, excluded, shortfall * (shortfall > job.tolerance), traffic
+    )

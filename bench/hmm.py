@@ -77,7 +77,7 @@ TASKS = {
 
 
 def jobs(seed: int, peers: str) -> Iterator[Job]:
-    """The jobs, which are the same on every device."""
+    """The jobs for the default device."""
 
     def job(
         task: str,
@@ -103,6 +103,12 @@ def jobs(seed: int, peers: str) -> Iterator[Job]:
         labels += [f"{emission[0]} of size {emission[1]}"] * (emission != ("Gaussian", 2))
         return Job(", ".join(labels + ["zero transitions"] * ring + ["plain call"] * plain), target, build)
 
+    if jax.default_backend() != "cpu":
+        yield from (job("smoother", 3, states, 1_000, 65_536) for states in (4, 8))
+        yield job("smoother", 3, 16, 1_000, 16_384)
+        yield job("smoother", 2, 8, 1_000_000)
+        yield from (job(task, None, 8, 1_000, 65_536) for task in ("filter", "Viterbi", "gradient"))
+        return
     for task, target in (("filter", 2), ("Viterbi", 2), ("smoother", 5), ("EM", 5), ("gradient", 10)):
         yield from (job(task, target, states) for states in (3, 8, 16))
         yield job(task, 2, 64, 20_000)

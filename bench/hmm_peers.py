@@ -96,7 +96,7 @@ def dynamax(task: str, problem: Problem) -> Variants:
 def hmmlearn(task: str, problem: Problem) -> Variants:
     from hmmlearn import hmm
 
-    if task not in ("smoother", "likelihood", "Viterbi", "EM") or problem.own:
+    if task not in ("smoother", "likelihood", "Viterbi", "EM") or problem.own or jax.default_backend() != "cpu":
         return
     logging.getLogger("hmmlearn").setLevel(logging.ERROR)
     params, family = jax.tree.map(lambda x: x.astype(float), problem.params), _family(problem)

@@ -15,6 +15,7 @@ from jaxinfer.distributions import DiagonalGaussian, Gaussian
 STEPS, STARTS = 10, 10
 # Rows, columns, and components or clusters.
 SIZES = ((1_000, 8, 4), (1_000_000, 2, 8), (200_000, 16, 8), (50_000, 64, 16), (10_000, 256, 16))
+GPU_SIZE = (4_000_000, 16, 8)
 FIT_SIZES = ((1_000, 8, 4), (200_000, 2, 8), (50_000, 16, 8))  # the peer takes minutes on more
 FACTOR_SIZES = ((1_000, 8, 2), (1_000_000, 8, 2), (200_000, 32, 5), (50_000, 64, 10), (10_000, 256, 10))
 SOURCE_SIZES = ((1_000, 4, 4), (1_000_000, 2, 2), (200_000, 16, 16), (50_000, 64, 64), (10_000, 256, 10))
@@ -107,6 +108,11 @@ def jobs(seed: int, peers: str) -> Iterator[Job]:
 
         return Job(f"{name}, {size[0]:,} x {size[1]:,}, K={size[2]}", target, build, tolerance)
 
+    if jax.default_backend() != "cpu":
+        yield job("PCA", GPU_SIZE, 2, _pca, 1e-4)
+        yield job(f"{STEPS} k-means steps", GPU_SIZE, 2, _kmeans, 1e-4, "steps")
+        yield from (job(f"{STEPS} {c} GMM steps", GPU_SIZE, 3, _gmm, 1e-4, c, "steps") for c in ("full", "diagonal"))
+        return
     yield from (job("PCA", size, 2, _pca, 1e-4) for size in FACTOR_SIZES)
     yield job("PCA", (300, 10_000, 10), None, _pca, 1e-4)
     yield job("randomised PCA", (10_000, 2_000, 10), None, _pca, 1e-4, jax.random.key(0))

@@ -28,7 +28,8 @@ def _problem(seed: int, states: int, length: int, batch: int | None, own: bool, 
     rng = np.random.default_rng(seed)
     params = _random_model(rng, states, max(1, min(states // 2, 8)))
     y = np.array(lgssm.sample(jax.random.key(seed), params, length, num_sequences=batch)[1])
-    y[rng.random(y.shape) < missing] = np.nan
+    if missing:
+        y[rng.random(y.shape) < missing] = np.nan
     # Away from the truth, as in a fit: there the gradient is no mere rounding of zero.
     params = params.replace(**{name: 0.9 * getattr(params, name) for name in FIELDS})
     if own:
@@ -89,10 +90,12 @@ def jobs(seed: int, peers: str) -> Iterator[Job]:
         return Job(", ".join(labels), target, build)
 
     if jax.default_backend() != "cpu":
-        for task in ("filter", "smoother", "gradient"):
-            yield from (job(task, None, states, 1_000, 65_536, own=True) for states in (2, 4))
+        for task, target in (("filter", 10), ("gradient", 10), ("smoother", None)):
+            yield from (job(task, target, states, 1_000, 65_536, own=True) for states in (2, 4))
+            yield job(task, target, 4, 1_000, 65_536, missing=0.1)
             yield job(task, None, 4, 1_000, 65_536)
-            yield job(task, None, 4, 1_000_000)
+            yield job(task, 2, 4, 1_000_000)
+        yield job("filter", None, 8, 1_000, 16_384, own=True)
         return
     for task, target, missing in (
         ("filter", 10, 0),

@@ -72,6 +72,9 @@ def jobs(seed: int, peers: str) -> Iterator[Job]:
             ", ".join(labels + ["plain call"] * plain), 20 if len(shape) == 3 else target, build, _tolerance(model)
         )
 
+    if jax.default_backend() != "cpu":
+        yield from (job(model, (4_000_000, 32)) for model in ("least squares", "logistic"))
+        return
     for model in FITS:
         if model == "relevance":
             yield from (job(model, shape) for shape in ((1_000, 10), (30_000, 30)))

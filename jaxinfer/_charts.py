@@ -15,6 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from jaxinfer._numerics.compile import qr
 from jaxinfer._numerics.factor import INDEFINITE
 
 # Kinds of coordinate. An idle one changes nothing, because it belongs to a zero that is kept.
@@ -286,7 +287,7 @@ class Orthonormal(Chart):
     """Rows, by Gram-Schmidt. This is no bijection; normal coordinates make all sets of rows equally likely."""
 
     def value(self, free: Array, anchor: Array) -> Array:
-        q, r = jnp.linalg.qr(free.mT)
+        q, r = qr(free.mT)
         return q.mT * jnp.where(_diagonal(r) < 0, -1, 1)[..., None].astype(q.dtype)
 
     def log_volume(self, free: Array, anchor: Array) -> Array:

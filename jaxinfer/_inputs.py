@@ -84,6 +84,11 @@ def common_float(values: dict[str, Any], arrays: dict[str, Any]) -> Any:
     return jax.dtypes.canonicalize_dtype(np.float64 if wide else np.float32)
 
 
+def on_device[Tree](tree: Tree) -> Tree:
+    """Copy NumPy leaves once, for several compiled calls. JAX arrays stay where they are."""
+    return jax.tree.map(lambda x: x if isinstance(x, jax.Array) else jax.device_put(x), tree)
+
+
 def cast(x: Any, dtype: Any) -> Any:
     if x.dtype == dtype and not getattr(x, "weak_type", False):
         return x

@@ -99,7 +99,7 @@ def fit(
         result = _fit(table, count)
     else:
         _inputs.check_key(key)
-        table = jax.device_put(table)
+        table = _inputs.on_device(table)
         start, data = _begin(key, table, count)
         steps = iterate(_Step(count), [start], (lax.stop_gradient(table), data), data.total, plan)
         result = _finish(steps, table, data, count)

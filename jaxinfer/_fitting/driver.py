@@ -329,7 +329,7 @@ def iterate(step: Step, starts: Any, data: Any, num_observations: Any, plan: Sch
         # Several processes must run the same programs, so their clocks cannot decide when to return to Python.
         fit = _run_traced(step, plan._replace(progress=None), race, *arguments)
     else:
-        fit = _run_eagerly(step, plan, race, states, jax.device_put(data), tolerance)
+        fit = _run_eagerly(step, plan, race, states, _inputs.on_device(data), tolerance)
     if plan.warn and not _inputs.is_traced(fit):
         warn_unless_converged(plan, fit)
     return fit

@@ -13,13 +13,18 @@ from jaxinfer._numerics.loops import add_compensated, zeros
 
 # A block has about this many numbers, and a number of rows within these limits.
 ENTRIES, FEWEST_ROWS, MOST_ROWS = 2**19, 256, 2**15
-# An accelerator has no cache to fit, and blocks so many times as large spare it launches.
-ACCELERATOR_FACTOR = 64
+# An accelerator takes so many blocks in one launch. They stay apart, since a longer sum could lose digits.
+ACCELERATOR_BLOCKS = 64
 
 
-def for_device(size: int) -> int:
-    """The size of a block, given that for the CPU."""
-    return size if device.is_cpu() else ACCELERATOR_FACTOR * size
+def at_once() -> int:
+    """How many blocks the device works on at a time."""
+    return 1 if device.is_cpu() else ACCELERATOR_BLOCKS
+
+
+def over_blocks(function: Callable[[Any], Any], blocks: Any) -> Any:
+    """`lax.map` over blocks, or their indices."""
+    return lax.map(jax.checkpoint(function), blocks, batch_size=None if at_once() == 1 else at_once())
 
 
 @dataclasses.dataclass(frozen=True)
@@ -38,9 +43,7 @@ class Blocks:
     @classmethod
     def of(cls, total: int, entries: int, least: int = 0) -> "Blocks":
         """For work that needs so many numbers for each row, and blocks of `least` rows."""
-        return cls.of_at_most(
-            total, min(max(for_device(ENTRIES) // entries, FEWEST_ROWS, least), for_device(MOST_ROWS))
-        )
+        return cls.of_at_most(total, min(max(ENTRIES // entries, FEWEST_ROWS, least), MOST_ROWS))
 
     def start(self, index: Array | int) -> Array:
         return jnp.minimum(index * self.size, self.total - self.size)
@@ -56,43 +59,47 @@ class Blocks:
         fresh = (self.start(index) + jnp.arange(self.size) >= index * self.size).astype(dtype)
         return fresh if weights is None else fresh * self.take(index, weights)
 
-    def _of_shard(self, arrays: Any) -> "Blocks":
-        total = len(jax.tree.leaves(arrays)[0])
-        return self if total == self.total else self.of_at_most(total, self.size)
-
     def sum(self, function: Callable[..., Any], weights: Array | None, *arrays: Any) -> Any:
         """The sum of `function(weights, *arrays)` over the blocks. It is compensated, and so loses no digits."""
-        return shards.total(lambda *x: self._of_shard(x)._sum(function, *x), weights, *arrays)
-
-    def each(self, function: Callable[..., Any], *arrays: Any) -> Any:
-        """Join the results of `function(*arrays)`, which have a leading axis of rows."""
-        return shards.each(lambda *x: self._of_shard(x)._each(function, *x), *arrays)
+        return shards.total(lambda *x: self._for(x)._sum(function, *x), weights, *arrays)
 
     def stack(self, function: Callable[..., Any], weights: Array | None, *arrays: Any) -> Any:
         """`function(weights, *arrays)` of each block, stacked."""
 
-        def of_shard(weights: Array | None, *arrays: Any) -> Any:
-            own, dtype = self._of_shard(arrays), arrays[0].dtype
-            return lax.map(
-                lambda i: function(own.weights(i, weights, dtype), *own.take(i, arrays)), jnp.arange(own.count)
-            )
+        def of_shard(*x: Any) -> Any:
+            return over_blocks(self._for(x)._by_index(function, *x), jnp.arange(self._for(x).count))
 
         return shards.stacked(of_shard, weights, *arrays)
 
+    def each(self, function: Callable[..., Any], *arrays: Any) -> Any:
+        """Join the results of `function(*arrays)`, which have a leading axis of rows."""
+        return shards.each(lambda *x: self._for(x, at_once())._each(function, *x), *arrays)
+
+    def _for(self, arrays: Any, joined: int = 1) -> "Blocks":
+        """For the rows that one device holds, with so many blocks `joined` into one."""
+        return self.of_at_most(len(jax.tree.leaves(arrays)[0]), joined * self.size)
+
+    def _by_index(self, function: Callable[..., Any], weights: Array | None, *arrays: Any) -> Any:
+        return lambda index: function(self.weights(index, weights, arrays[0].dtype), *self.take(index, arrays))
+
     def _sum(self, function: Callable[..., Any], weights: Array | None, *arrays: Any) -> Any:
+        one = self._by_index(function, weights, *arrays)
+        groups = self.of_at_most(self.count, at_once())
+
         @jax.jit  # traced once, for the shapes and for the loop
-        def block(index: Array | int) -> Any:
-            return function(self.weights(index, weights, arrays[0].dtype), *self.take(index, arrays))
+        def group(index: Array | int) -> Any:
+            if groups.size == 1:
+                return one(index)
+            # The rows of a block past the last have no weight.
+            return jax.tree.map(lambda x: x.sum(0), jax.vmap(one)(index * groups.size + jnp.arange(groups.size)))
 
-        if self.count == 1:
-            return block(0)
-
-        def add(sums: tuple[Any, Any], index: Array) -> tuple[tuple[Any, Any], None]:
-            return add_compensated(sums, jax.checkpoint(block)(index)), None
-
-        indices = jnp.arange(self.count)
-        start = zeros(block.eval_shape(indices[0]))
-        return lax.scan(add, (start, start), indices)[0][0]
+        if groups.count == 1:
+            return group(0)
+        indices = jnp.arange(groups.count)
+        start = zeros(group.eval_shape(indices[0]))
+        return lax.scan(lambda s, i: (add_compensated(s, jax.checkpoint(group)(i)), None), (start, start), indices)[0][
+            0
+        ]
 
     def _each(self, function: Callable[..., Any], *arrays: Any) -> Any:
         if self.count == 1:

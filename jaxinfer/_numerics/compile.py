@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable
+from typing import Any
 
 import jax
 from jax.ad_checkpoint import checkpoint_name
@@ -22,6 +23,19 @@ def compiled[**P, R](*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]
         return jax.jit(precise, static_argnames=static)
 
     return decorate
+
+
+@jax.custom_jvp
+def qr(matrix: jax.Array) -> tuple[jax.Array, jax.Array]:
+    """The reduced QR factors. JAX's own derivative rule takes its products at the precision of whoever calls it."""
+    q, r = jax.numpy.linalg.qr(matrix)
+    return q, r
+
+
+@qr.defjvp
+@jax.default_matmul_precision("highest")
+def _(primals: tuple[jax.Array], tangents: tuple[jax.Array]) -> tuple[Any, Any]:
+    return jax.jvp(qr.fun, primals, tangents)
 
 
 def protected[**P, R](function: Callable[P, R], *, thrifty: bool = False) -> Callable[P, R]:

@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinfer._numerics import shards
-from jaxinfer._numerics.blocks import Blocks, for_device
+from jaxinfer._numerics.blocks import Blocks, over_blocks
 from jaxinfer._numerics.small import dot, inner_products, stored
 
 # A block has at most this many rows, and this many numbers.
@@ -119,7 +119,7 @@ class Rows:
 
     def _map(self, function: Callable[[Array, Array, Array], Any], scratch: int, least: int) -> Any:
         width = 1 + self.size + self.y.shape[1] + scratch
-        blocks = Blocks.of_at_most(len(self.y), max(for_device(min(BLOCK_ROWS, BLOCK_ENTRIES // width)), least))
+        blocks = Blocks.of_at_most(len(self.y), max(min(BLOCK_ROWS, BLOCK_ENTRIES // width), least))
         count, size = blocks.count, blocks.size
         x_center, y_center = (0, 0) if self.centered else (self.x_center, self.y_center)
 
@@ -131,7 +131,7 @@ class Rows:
 
         if count == 1:
             return jax.tree.map(lambda x: x[None], block(0))
-        return lax.map(jax.checkpoint(block), jnp.arange(count))
+        return over_blocks(block, jnp.arange(count))
 
     def sum(self, function: Callable[[Array, Array, Array], Any], *, scratch: int = 0, least: int = 32) -> Any:
         """The sum of `map`, taken after the loop, because a running sum loses digits."""

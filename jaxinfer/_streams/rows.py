@@ -9,7 +9,7 @@ import jax
 import numpy as np
 from jax import Array
 
-from jaxinfer import _tables
+from jaxinfer import _inputs, _tables
 from jaxinfer._streams.source import Chunks, Stream
 from jaxinfer._streams.summaries import merge_all, on_host
 from jaxinfer._tables import Table
@@ -23,7 +23,7 @@ def accept(x: Any, sample_weight: Any) -> Table | Stream:
 
     if isinstance(x, Chunks):
         return Stream(x, convert, {"x": x, "sample_weight": sample_weight})
-    return jax.device_put(convert(x, sample_weight))
+    return _inputs.on_device(convert(x, sample_weight))
 
 
 def accept_with[Model](
@@ -31,7 +31,7 @@ def accept_with[Model](
 ) -> tuple[Model, Table | Stream]:
     """The same with parameters, for a model's `check(params, x, sample_weight)` that returns both."""
     if not isinstance(x, Chunks):
-        return jax.device_put(check(params, x, sample_weight)[:2])
+        return _inputs.on_device(check(params, x, sample_weight)[:2])
     given = {"x": x, "sample_weight": sample_weight}
     return Stream(x, lambda x, sample_weight: check(params, x, sample_weight)[:2], given).unpair()
 
@@ -71,12 +71,13 @@ def with_sample(
         if len(rows.x) <= 2 * size:
             return rows
         extra = 4 * size - len(rows.x)
-        x, weights = jax.device_put((np.pad(rows.x, [(0, extra), (0, 0)], "edge"), np.pad(rows.weights, (0, extra))))
+        x: Any = np.pad(rows.x, [(0, extra), (0, 0)], "edge")
+        weights: Any = np.pad(rows.weights, (0, extra))
         return drawn(Table(x, None, None, weights))
 
     def of_chunk(table: Table) -> _Sample:
         return drawn(table) if np.count_nonzero(on_host(table.weights)) > 2 * size else fetched(table, True)
 
     rows = merge_all(data.map(of_chunk))
-    few = jax.device_put(Table(rows.x, None, None, rows.weights))
+    few = _inputs.on_device(Table(rows.x, None, None, rows.weights))
     return few if rows.whole else data, few

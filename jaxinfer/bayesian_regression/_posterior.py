@@ -11,7 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxinfer import _inputs, _predictor, _tables, linear_regression
 from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import shards
-from jaxinfer._numerics.compile import compiled
+from jaxinfer._numerics.compile import compiled, qr
 from jaxinfer._predictor import Predictor, required
 from jaxinfer._tables import Table
 from jaxinfer.constraints import field, fixed, parameters, positive
@@ -139,12 +139,12 @@ def _update(params: Params, table: Table) -> Params:
 
     def reduce(design: Array, errors: Array) -> tuple[Array, Array]:
         """Each device takes a share of the old rows, which gives its own full rank."""
-        q, upper = jnp.linalg.qr(jnp.concatenate([old / parts**0.5, design]))
+        q, upper = qr(jnp.concatenate([old / parts**0.5, design]))
         return upper, q[len(old) :].T @ errors
 
     upper, targets = shards.stacked(reduce, design, errors)
     if parts > 1:
-        q, upper = jnp.linalg.qr(upper)
+        q, upper = qr(upper)
         targets = q.T @ targets
     step = solve_triangular(upper, targets)[:, 0]
     return params.replace(

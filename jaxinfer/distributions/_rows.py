@@ -10,7 +10,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinfer._numerics import batching, device, shards, small
-from jaxinfer._numerics.blocks import for_device
+from jaxinfer._numerics.blocks import over_blocks
 
 # Work that needs an array for each component, feature and row runs in blocks of about this many entries.
 BLOCK_ENTRIES = 2**16
@@ -51,7 +51,7 @@ class Rows(NamedTuple):
 def in_blocks(function: Callable[..., Any], entries: float, *arrays: Array) -> Any:
     """Stack `function` of blocks of the last axis of the arrays, padded with zeros. It needs `entries` for each row."""
     total = arrays[0].shape[-1]
-    count = -(-total // max(int(for_device(BLOCK_ENTRIES) / entries), 256))
+    count = -(-total // max(int(BLOCK_ENTRIES / entries), 256))
     if count == 1:
         return jax.tree.map(lambda x: x[None], function(*arrays))
     size = -(-total // (count * 16)) * 16
@@ -60,7 +60,7 @@ def in_blocks(function: Callable[..., Any], entries: float, *arrays: Array) -> A
         x = jnp.concatenate([x, jnp.zeros((*x.shape[:-1], count * size - total), x.dtype)], -1)
         return jnp.moveaxis(x.reshape(*x.shape[:-1], count, size), -2, 0)
 
-    return lax.map(jax.checkpoint(lambda block: function(*block)), [cut(x) for x in arrays])
+    return over_blocks(lambda block: function(*block), [cut(x) for x in arrays])
 
 
 def table_in_blocks(function: Callable[..., Array], entries: int, *arrays: Array) -> Array:

@@ -11,7 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxinfer import _inputs, _tables
 from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics.blocks import Blocks
-from jaxinfer._numerics.compile import compiled
+from jaxinfer._numerics.compile import compiled, qr
 from jaxinfer._numerics.factor import safe_sqrt
 from jaxinfer._tables import Table
 from jaxinfer.constraints import Replaceable, field, fixed, nonnegative, parameters
@@ -57,7 +57,7 @@ def _unmixing(mixing: Array) -> tuple[Array, Array]:
     # Where the sources can make any row, scaling the features changes nothing but the rounding.
     sizes = _row_sizes(mixing)[:, None] if count >= size else jnp.ones((size, 1), mixing.dtype)
     absent = jnp.diag((mixing == 0).all(0).astype(mixing.dtype))
-    q, r = jnp.linalg.qr(jnp.concatenate([mixing / sizes, absent]))
+    q, r = qr(jnp.concatenate([mixing / sizes, absent]))
     volume = jnp.log(jnp.abs(jnp.diag(r))).sum() + jnp.log(sizes).sum()
     return solve_triangular(r, (q[:size] / sizes).T), jnp.where(absent.any(), jnp.nan, volume)
 

@@ -103,11 +103,11 @@ def fit(
     )
     if optimizer is not None:
         step = gradient.GradientStep(_loss, optimizer, len(table.x), batch_size)
-        result, separable = _by_optimizer(jax.device_put(table), precision, key, step, options)
+        result, separable = _by_optimizer(_inputs.on_device(table), precision, key, step, options)
     elif table.x.size * columns <= BRIEF and not progress:
         result, separable = _by_newton_at_once(table, precision, options)
     else:
-        result, separable = _by_newton(jax.device_put(table), precision, options)
+        result, separable = _by_newton(_inputs.on_device(table), precision, options)
     _tables.explain(result.loss, table)
     if precision is None and optimizer is None:
         _predictor.check_resolved(result.params.weights, table)

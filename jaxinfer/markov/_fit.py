@@ -3,7 +3,6 @@
 import itertools
 from typing import Any, Literal, get_args
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
@@ -166,7 +165,7 @@ def _fit_sparse(data: Data, pseudocount: Array, size: int, order: int, pooled: b
 
 
 def _from_counts(counts: Counts, heads: Data, repeats: Any, pseudocount: Array, order: int) -> Fit[Params]:
-    counts = jax.device_put(counts)
+    counts = _inputs.on_device(counts)
     result = _estimate_sparse(counts, heads, repeats, pseudocount, order)
     # The integers are joined to the result outside compiled code, which would copy them.
     table = result.params.transition_matrix.replace(starts=counts.starts, stops=counts.stops, symbols=counts.symbols)

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
+import optax
 
 import jaxinfer as ji
 from jaxinfer.distributions import Categorical, DiagonalGaussian, Gaussian, Poisson
@@ -164,7 +165,13 @@ add(ji.score_matching, "loss score", PRECISIONS, X, call=lambda f, *a: f(density
 add(ji.score_matching, "sliced_loss", PRECISIONS, X, call=lambda f, *a: f(KEY, density, *a))
 add(ji.score_matching, "denoising_loss", PRECISIONS, X, call=lambda f, *a: f(KEY, density, *a, 0.5))
 add(ji.score_matching, "sample", PRECISIONS, X, call=lambda f, *a: f(KEY, density, *a, num_steps=2))
-add(ji.score_matching, "fit", ONE, X, call=lambda f, s, x: f(density, PRECISIONS, s * x))
+add(
+    ji.score_matching,
+    "fit",
+    ONE,
+    X,
+    call=lambda f, s, x: f(density, PRECISIONS, s * x, optimizer=optax.sgd(1e-3), **FEW),
+)
 add(ji.score_matching, "fit_exponential_family", ONE, X, call=lambda f, s, x: f(jnp.square, s * x))
 add(ji, "minimize", ONE, X, Y, call=lambda f, s, x, y: f(misfit, LINEAR, s * x, y))
 add(ji, "laplace", ONE, X, Y, call=lambda f, s, x, y: f(misfit, LINEAR, s * x, y).cov)

@@ -73,11 +73,7 @@ def test_a_large_batch_lowers_to_one_kernel_for_each_pass():
 @pytest.mark.parametrize(
     ("call", "params", "y"),
     [
-        (
-            lambda p, y: jax.value_and_grad(ji.lgssm.log_likelihood)(p, y, lengths=LENGTHS[:3] // 8),
-            LGSSM,
-            GAPPY[:3, :4],
-        ),
+        (functools.partial(ji.lgssm.fit_em, lengths=LENGTHS[:3] // 8, max_iters=1, tol=0), LGSSM, GAPPY[:3, :4]),
         (
             functools.partial(ji.lgssm.smooth, method="parallel"),
             ji.lgssm.structural(observation_variance=1.0, level_variance=1.0),
@@ -85,14 +81,15 @@ def test_a_large_batch_lowers_to_one_kernel_for_each_pass():
         ),
         (ji.hmm.smooth, HMM, np.tile(GAPPY[:, :3], (11, 1, 1))),
     ],
-    ids=["lgssm gradient", "lgssm parallel", "hmm"],
+    ids=["lgssm EM", "lgssm parallel", "hmm"],
 )
 def test_kernels_give_what_loops_do(call, params, y, monkeypatch):
-    expected, launches = call(params, y), []
+    expected, launches, build = call(params, y), [], mosaic_gpu.kernel
+    interpret = None if device.runs_kernels() else InterpretGPUParams()
 
-    def kernel(*args, build=mosaic_gpu.kernel, interpreted=not device.runs_kernels(), **options):
+    def kernel(*args, **options):
         launches.append(options["grid"])
-        return build(*args, **options, interpret=InterpretGPUParams() if interpreted else None)
+        return build(*args, **options, interpret=interpret)
 
     monkeypatch.setattr(mosaic_gpu, "kernel", kernel)
     monkeypatch.setattr(lane_kernel, "FEWEST_STEPS", 1)

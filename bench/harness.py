@@ -80,12 +80,16 @@ def _turn(contender: Contender) -> float:
     return statistics.median(times)
 
 
+def seconds_of(contender: Contender, rounds: int = 5) -> float:
+    """The median time of a contender by itself, after its first call."""
+    _timed(contender)
+    return statistics.median(_turn(contender) for _ in range(rounds))
+
+
 def bandwidth() -> float:
     """The bytes per second that the default device reads and writes in a large copy."""
     x = jax.numpy.zeros(2**28, np.float32)
-    copy = Contender(functools.partial(jax.jit(lambda x: x + 1), x))
-    _timed(copy)
-    return 2 * x.nbytes / _turn(copy)
+    return 2 * x.nbytes / seconds_of(Contender(functools.partial(jax.jit(lambda x: x + 1), x)))
 
 
 def disagreement(ours: dict[str, Any], theirs: dict[str, Any], tolerance: float) -> str | None:

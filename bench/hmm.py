@@ -25,15 +25,18 @@ def _emission(rng: np.random.Generator, family: str, states: int, size: int) -> 
     return distributions.Gaussian(means, (root @ root.mT / size + np.eye(size)) / 2)
 
 
-def _problem(
-    seed: int, states: int, length: int, batch: int | None, own: bool, emission: tuple[str, int], ring: bool
-) -> Problem:
-    rng = np.random.default_rng(seed)
+def random_model(rng: np.random.Generator, states: int, emission: tuple[str, int], ring: bool = False) -> hmm.Params:
     moves = np.roll(np.eye(states), 1, 1) if ring else rng.dirichlet(np.ones(states), states)
     params = hmm.Params(
         np.ones(states) / states, 0.9 * np.eye(states) + 0.1 * moves, _emission(rng, emission[0], states, emission[1])
     )
-    params = jax.tree.map(np.float32, params)
+    return jax.tree.map(np.float32, params)
+
+
+def _problem(
+    seed: int, states: int, length: int, batch: int | None, own: bool, emission: tuple[str, int], ring: bool
+) -> Problem:
+    params = random_model(np.random.default_rng(seed), states, emission, ring)
     y = np.array(hmm.sample(jax.random.key(seed), params, length, num_sequences=batch)[1])
     if emission[0] != "categorical":
         # Away from the truth, as in a fit: there the gradient is no mere rounding of zero.

@@ -13,7 +13,7 @@ from bench.sequences import EM_STEPS, Problem, contenders, jitted
 from jaxinfer import lgssm
 
 
-def _random_model(rng: np.random.Generator, states: int, size: int) -> lgssm.Params:
+def random_model(rng: np.random.Generator, states: int, size: int) -> lgssm.Params:
     def cov(n: int) -> np.ndarray:
         root = rng.normal(size=(n, n))
         return (root @ root.T / n + np.eye(n)) / 2
@@ -26,7 +26,7 @@ def _random_model(rng: np.random.Generator, states: int, size: int) -> lgssm.Par
 
 def _problem(seed: int, states: int, length: int, batch: int | None, own: bool, missing: float) -> Problem:
     rng = np.random.default_rng(seed)
-    params = _random_model(rng, states, max(1, min(states // 2, 8)))
+    params = random_model(rng, states, max(1, min(states // 2, 8)))
     y = np.array(lgssm.sample(jax.random.key(seed), params, length, num_sequences=batch)[1])
     if missing:
         y[rng.random(y.shape) < missing] = np.nan

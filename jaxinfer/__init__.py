@@ -17,6 +17,7 @@ from jaxinfer import (
     logistic_regression,
     markov,
     pca,
+    plot,
     score_matching,
 )
 from jaxinfer._fitting import ConvergenceWarning, Fit
@@ -25,6 +26,7 @@ from jaxinfer._fitting.free import Constrain, unconstrain
 from jaxinfer._fitting.laplace import Laplace, laplace
 from jaxinfer._fitting.minimize import minimize
 from jaxinfer._inputs import pad
+from jaxinfer._storage import load, save
 from jaxinfer._streams import Chunks
 from jaxinfer.constraints import field, parameters
 
@@ -51,12 +53,15 @@ __all__ = [
     "laplace",
     "lgssm",
     "linear_regression",
+    "load",
     "logistic_regression",
     "markov",
     "minimize",
     "pad",
     "parameters",
     "pca",
+    "plot",
+    "save",
     "score_matching",
     "unconstrain",
 ]

@@ -43,6 +43,8 @@ def as_array(name: str, value: Any) -> Any:
     array: Any
     if isinstance(value, jax.Array):
         array = value
+        if is_key(value):
+            raise ValueError(f"{name} must hold real numbers, but got a random key; check the order of the arguments")
     elif isinstance(value, list | tuple) and is_traced(value):
         array = jnp.asarray(value)
     elif type(value).__name__ == "Chunks":
@@ -190,12 +192,15 @@ def as_shape(shape: Any) -> tuple[int, ...]:
     return tuple(as_count("shape", size, 0) for size in (shape if isinstance(shape, tuple | list) else (shape,)))
 
 
-def check_key(key: Any) -> None:
-    dtype, shape = getattr(key, "dtype", None), getattr(key, "shape", None)
-    typed = isinstance(key, jax.Array) and jax.dtypes.issubdtype(key.dtype, jax.dtypes.prng_key)
+def is_key(x: Any) -> bool:
+    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+
+
+def check_key(key: Any, hint: str = "") -> None:
+    dtype, shape, typed = getattr(key, "dtype", None), getattr(key, "shape", None), is_key(key)
     if shape != (() if typed else (2,)) or not (typed or dtype == np.uint32):
         got = type(key).__name__ + ("" if shape is None else f" of shape {shape}")
-        raise ValueError(f"key must be one random key, such as jax.random.key(0), but got {got}")
+        raise ValueError(f"key must be one random key, such as jax.random.key(0), but got {got}{hint}")
 
 
 def as_batch(x: Any) -> Any:

@@ -11,9 +11,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs, _tables
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import reduce_terms
+from jaxinfer._public import on_any_mesh
 from jaxinfer.constraints import positive, real
 
 __all__ = ["fourier", "polynomial", "rbf"]

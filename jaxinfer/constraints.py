@@ -17,7 +17,7 @@ from typing import Any, Self, dataclass_transform
 import jax
 import numpy as np
 
-from jaxinfer import _charts
+from jaxinfer import _charts, _printing
 from jaxinfer._numerics.factor import INDEFINITE
 from jaxinfer._numerics.shards import is_hidden
 
@@ -157,6 +157,8 @@ def parameters[Class: type](cls: Class) -> Class:
     The constructor checks no values, because gradients and `vmap` axes are instances of the same class.
     """
     cls.replace = Replaceable.replace  # type: ignore[attr-defined]
+    if "__repr__" not in vars(cls):
+        cls.__repr__ = _printing.describe  # type: ignore[method-assign, assignment]
     return jax.tree_util.register_dataclass(dataclasses.dataclass(frozen=True)(cls))  # type: ignore[return-value]
 
 

@@ -14,11 +14,11 @@ from jax import Array
 
 from jaxinfer import _inputs, _predictor, _tables
 from jaxinfer._fitting import Fit, closed_form
-from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import least_squares
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import safe_sqrt
 from jaxinfer._predictor import Predictor, StandardErrors, required
+from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer._tables import Table
 from jaxinfer.constraints import field, fixed, nonnegative, parameters, positive
 
@@ -188,7 +188,6 @@ def _standard_errors(params: Params, table: Table, intercept: bool) -> tuple[Sta
 @on_any_mesh
 def sample(key: Array, params: Params, x: Any) -> Array:
     """A draw of `y` for each row of `x`."""
-    _inputs.check_key(key)
     params, table = _accept(params, x)
     return _tables.explained(_sample(key, params, table), table)
 

@@ -15,12 +15,12 @@ from jax import Array, lax
 
 from jaxinfer import _charts, _inputs, _tables
 from jaxinfer._fitting import Fit, Update, closed_form, iterate, schedule, with_result
-from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import spectrum
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import reciprocal, safe_sqrt
 from jaxinfer._numerics.rows import Rows
 from jaxinfer._numerics.spectrum import Spectrum
+from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer._streams import Chunks
 from jaxinfer._streams.stand_ins import stand_ins
 from jaxinfer._tables import Table

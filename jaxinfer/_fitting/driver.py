@@ -14,8 +14,9 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from tqdm import tqdm
 
-from jaxinfer import _inputs
+from jaxinfer import _inputs, _printing
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.loops import select
 from jaxinfer._numerics.shards import spans_processes
@@ -57,6 +58,9 @@ class Fit[Params](NamedTuple):
     loss_history: Array
     num_iters: Array
     converged: Array
+
+    def __repr__(self) -> str:
+        return _printing.record("Fit", self._asdict())
 
 
 def closed_form[Params](params: Params, loss: Array) -> Fit[Params]:
@@ -257,8 +261,6 @@ def _run_traced(step: Step, plan: Schedule, race: Race, states: _State, data: An
 
 
 def _progress_bar(plan: Schedule, total: int) -> Any:
-    from tqdm.auto import tqdm  # imported late, because it imports IPython's widgets
-
     watched = "ipykernel" in sys.modules or (sys.stderr is not None and sys.stderr.isatty())
     shown = watched if plan.progress is None else plan.progress
     delay = 0 if plan.progress else BAR_DELAY_SECONDS
@@ -275,7 +277,7 @@ def _run_eagerly(step: Step, plan: Schedule, race: Race, states: _State, data: A
             states, turn = _advance(step, race, states, turn, data, tolerance, chunk)
             jax.block_until_ready(turn.done)
             chunk = max(1, min(GROWTH * chunk, int(CHUNK_SECONDS * chunk / (time.perf_counter() - started))))
-            if bar.disable:
+            if bar.disable or (turn.done and not plan.progress):
                 continue
             news = jax.tree.map(np.asarray, turn)
             begun = int(news.count) + bool(news.left)

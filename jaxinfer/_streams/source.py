@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer import _inputs
-from jaxinfer._meshes import pooling
+from jaxinfer._public import pooling
 
 _AGAIN = "Pass a function that returns a new iterator each time, or a list"
 

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer import _inputs, lgssm
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import factor
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.least_squares import precise_dot
+from jaxinfer._public import on_any_mesh
 from jaxinfer.ar import _gaps, _recursion
 from jaxinfer.ar._params import Params, accept_params, is_joint
 from jaxinfer.distributions import Gaussian, _gaussian
@@ -145,7 +145,6 @@ def sample(key: Array, params: Params, num_steps: int, *, num_sequences: int | N
         >>> ar.sample(jax.random.key(0), ar.Params([[[0.5]]], [1.0], [[3.0]]), 50, num_sequences=3).shape
         (3, 50, 1)
     """
-    _inputs.check_key(key)
     num_steps = _inputs.as_count("num_steps", num_steps)
     batch = None if num_sequences is None else _inputs.as_count("num_sequences", num_sequences)
     return _sample(key, accept_params(params)[0], num_steps, batch)

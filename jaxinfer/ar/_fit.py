@@ -9,11 +9,11 @@ from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._fitting import Fit, Schedule, closed_form, closed_unless, iterate, schedule, without_history
-from jaxinfer._meshes import pooling
 from jaxinfer._numerics import least_squares
 from jaxinfer._numerics.batching import branch
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import sum_outer
+from jaxinfer._public import pooling
 from jaxinfer.ar import _em, _recursion
 from jaxinfer.ar._params import Data, Params, accept, accept_data, check_density
 from jaxinfer.constraints import declared, frozen_fields

@@ -7,11 +7,11 @@ import numpy as np
 from jax import Array
 
 from jaxinfer import _inputs
-from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import factor
 from jaxinfer._numerics.batching import branch, steps_from
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import from_lanes, to_lanes
+from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer.ar import _gaps, _recursion
 from jaxinfer.ar._params import Data, Params, accept, check_density, is_joint
 from jaxinfer.distributions import Gaussian

@@ -10,13 +10,13 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxinfer import _inputs, _predictor, _tables
 from jaxinfer._fitting import Fit, closed_form, iterate, schedule
-from jaxinfer._meshes import pooling
 from jaxinfer._numerics import least_squares
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import reciprocal
 from jaxinfer._numerics.implicit import at_root, with_derivatives
 from jaxinfer._numerics.rows import Rows
 from jaxinfer._predictor import required
+from jaxinfer._public import pooling
 from jaxinfer._tables import Table
 from jaxinfer.bayesian_regression import _evidence
 from jaxinfer.bayesian_regression._evidence import Conditioned, Hyper, Summary

@@ -9,10 +9,10 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxinfer import _inputs, _predictor, _tables, linear_regression
-from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import shards
 from jaxinfer._numerics.compile import compiled, qr
 from jaxinfer._predictor import Predictor, required
+from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer._tables import Table
 from jaxinfer.constraints import field, fixed, parameters, positive
 from jaxinfer.distributions import DiagonalGaussian
@@ -163,7 +163,6 @@ def sample_weights(key: Array, params: Params, num_samples: int) -> Array:
 @on_any_mesh
 def sample_params(key: Array, params: Params, num_samples: int) -> linear_regression.Params:
     """Joint draws of the weights and the offset, as linear models stacked along a leading axis for `jax.vmap`."""
-    _inputs.check_key(key)
     _tables.check_type(params, Params)
     params, _ = _accept(params, np.zeros((1, np.shape(params.weights)[0]), np.float32))
     return _sample(key, params, _inputs.as_count("num_samples", num_samples))

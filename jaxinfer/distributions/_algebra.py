@@ -8,11 +8,11 @@ from jax import Array
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import check_broadcast
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import factor
 from jaxinfer._numerics.arithmetic import log
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import from_lanes, to_lanes
+from jaxinfer._public import on_any_mesh
 from jaxinfer.constraints import positive_semidefinite
 from jaxinfer.distributions import _conditioning
 from jaxinfer.distributions._discrete import Categorical, accept_probs

@@ -8,9 +8,9 @@ import numpy as np
 from jax import Array
 
 from jaxinfer import _inputs
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics.arithmetic import log
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import on_any_mesh
 from jaxinfer.constraints import Replaceable, field, nonnegative, parameters, simplex
 
 

@@ -9,10 +9,10 @@ from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import check_broadcast
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import factor
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import from_lanes, to_lanes
+from jaxinfer._public import on_any_mesh
 from jaxinfer.constraints import Replaceable, declared, field, nonnegative, parameters, positive_semidefinite
 
 # A point lies on the subspace of a singular Gaussian if it is within this many rounding errors of it.

@@ -9,8 +9,8 @@ from jax import Array, lax
 from jax.scipy import special
 
 from jaxinfer import _inputs
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import on_any_mesh
 from jaxinfer.constraints import Replaceable, field, parameters, simplex
 from jaxinfer.distributions import _components
 from jaxinfer.distributions._discrete import Categorical, Poisson

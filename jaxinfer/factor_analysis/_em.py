@@ -9,9 +9,9 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinfer._fitting import Fit, Schedule, Update, iterate, schedule
-from jaxinfer._meshes import pooling
 from jaxinfer._numerics import batching
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import pooling
 from jaxinfer._tables import Table
 from jaxinfer.constraints import frozen_fields
 from jaxinfer.factor_analysis import _data

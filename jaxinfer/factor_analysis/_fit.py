@@ -8,9 +8,9 @@ from jax.scipy.linalg import cho_solve
 
 from jaxinfer import _inputs, _tables
 from jaxinfer._fitting import Fit, Race, Schedule, closed_form, closed_unless, quasi_newton, schedule, without_history
-from jaxinfer._meshes import pooling
 from jaxinfer._numerics import batching, spectrum
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import pooling
 from jaxinfer._tables import Table
 from jaxinfer.factor_analysis import _data, _descent
 from jaxinfer.factor_analysis._data import Data

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs, _tables
-from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import batching, small
 from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer.distributions import Gaussian
 from jaxinfer.factor_analysis import _posterior
 from jaxinfer.factor_analysis._params import Params, accept
@@ -108,7 +108,6 @@ def impute(params: Params, x: Any) -> Array:
 @on_any_mesh
 def sample(key: Array, params: Params, num_samples: int) -> tuple[Array, Array]:
     """Draw the `(num_samples, M)` factors and the `(num_samples, D)` rows."""
-    _inputs.check_key(key)
     return _sample(key, accept(params)[0], _inputs.as_count("num_samples", num_samples, 0))
 
 

@@ -5,10 +5,10 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinfer import _inputs
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import batching, spectrum
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import reciprocal, safe_sqrt
+from jaxinfer._public import on_any_mesh
 from jaxinfer.factor_analysis._params import Params, accept
 
 # The most turns that each pair of factors gets.

@@ -11,8 +11,8 @@ from jax import Array
 from jaxinfer import _inputs, _tables
 from jaxinfer._fitting import Fit, Race, iterate, schedule, seeding
 from jaxinfer._fitting.momentum import accelerate
-from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import pooling
 from jaxinfer._streams import Stream, example, fold, rows
 from jaxinfer._tables import Table
 from jaxinfer.constraints import frozen_fields
@@ -110,7 +110,6 @@ def fit(
         >>> print(params.weights.round(2), params.components.mean[:, 0].round(2) + 0)
         [0.25 0.75] [ 0. 20.]
     """
-    _inputs.check_key(key)
     _inputs.check_option("covariance", covariance, list(FAMILIES))
     plan = schedule("gmm.fit", max_iters, tol, progress)
     count = _inputs.as_count("num_components", num_components)

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs, _tables
-from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import small
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer._streams import Stream
 from jaxinfer._tables import Table
 from jaxinfer.constraints import simplex
@@ -118,7 +118,6 @@ def _free_energy(params: Params, table: Table, q: Array) -> Array:
 @on_any_mesh
 def sample(key: Array, params: Params, num_samples: int) -> tuple[Array, Array]:
     """Draw the `(num_samples,)` components and the `(num_samples, D)` rows."""
-    _inputs.check_key(key)
     return _sample(key, accept(params)[0], _inputs.as_count("num_samples", num_samples))
 
 

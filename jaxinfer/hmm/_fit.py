@@ -12,8 +12,8 @@ from jax import Array
 from jaxinfer import _inputs
 from jaxinfer._fitting import Fit, Race, Schedule, iterate, schedule, seeding
 from jaxinfer._inputs import Method
-from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import pooling
 from jaxinfer._streams import Chunks, Stream, fold, sequences
 from jaxinfer.constraints import declared, frozen_fields
 from jaxinfer.distributions import Categorical, DiagonalGaussian, Gaussian, Poisson
@@ -153,7 +153,6 @@ def fit(
         >>> print(result.params.emission.mean[:, 0].round())
         [ 851. 1097.]
     """
-    _inputs.check_key(key)
     _inputs.check_method(method)
     plan = schedule("hmm.fit", max_iters, tol, progress)
     states = _inputs.as_count("num_states", num_states)

@@ -7,11 +7,11 @@ from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import Method
-from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import small
 from jaxinfer._numerics.batching import steps_from
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.loops import Outputs
+from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer.distributions import Categorical, Mixture
 from jaxinfer.hmm import _params
 from jaxinfer.hmm._emissions import Precomputed

@@ -7,10 +7,10 @@ from jax import Array
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import Method
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics.arithmetic import Differentiable, as_floats
 from jaxinfer._numerics.batching import steps_from
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import on_any_mesh
 from jaxinfer.constraints import Replaceable, parameters, simplex
 from jaxinfer.distributions import Categorical
 from jaxinfer.hmm import _emissions, _params, _passes

@@ -8,10 +8,10 @@ from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import Method
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import loops
 from jaxinfer._numerics.arithmetic import log
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import on_any_mesh
 from jaxinfer.distributions import _components, _discrete
 from jaxinfer.hmm import _backtrack, _params
 from jaxinfer.hmm._engine import infer
@@ -106,7 +106,6 @@ def sample(key: Array, params: Params, num_steps: int, *, num_sequences: int | N
         >>> print(states, y.shape)
         [0 1 0 1] (4, 1)
     """
-    _inputs.check_key(key)
     num_steps = _inputs.as_count("num_steps", num_steps)
     batch = () if num_sequences is None else (_inputs.as_count("num_sequences", num_sequences),)
     params, _ = _params.convert(params)
@@ -137,7 +136,6 @@ def sample_posterior(key: Array, params: Params, y: Any, *, lengths: Any = None,
 
     For more draws, `jax.vmap` over keys; they share the forward pass. The other arguments are those of `filter`.
     """
-    _inputs.check_key(key)
     _inputs.check_method(method)
     params, data = _params.accept(params, y, lengths)
     states, likelihood = _sample_posterior(key, params, data, method)

@@ -9,9 +9,9 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxinfer import _inputs, _tables
 from jaxinfer._fitting import Fit, Race, Schedule, quasi_newton, schedule
-from jaxinfer._meshes import pooling
 from jaxinfer._numerics import spectrum
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import pooling
 from jaxinfer._tables import Table
 from jaxinfer.factor_analysis import _data, _descent
 from jaxinfer.factor_analysis import _fit as _factors
@@ -63,7 +63,6 @@ def fit(
         >>> print(params.mixing.round().tolist(), params.tails)
         [[4.0, 1.0], [1.0, 2.0]] [ 1. -1.]
     """
-    _inputs.check_key(key)
     if noise is not None and not (isinstance(noise, str) and noise == "diagonal"):
         raise ValueError(f"noise must be None or 'diagonal', but got {noise!r}")
     plan = schedule("ica.fit", max_iters, tol, progress)

@@ -9,10 +9,10 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxinfer import _inputs, _tables
-from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled, qr
 from jaxinfer._numerics.factor import safe_sqrt
+from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer._tables import Table
 from jaxinfer.constraints import Replaceable, field, fixed, nonnegative, parameters
 from jaxinfer.factor_analysis import _posterior
@@ -140,7 +140,6 @@ def log_likelihood(params: Params, x: Any, *, sample_weight: Any = None) -> Arra
 @on_any_mesh
 def sample(key: Array, params: Params, num_samples: int) -> tuple[Array, Array]:
     """Draw the `(num_samples, M)` sources and the `(num_samples, D)` rows."""
-    _inputs.check_key(key)
     params = _tables.accept_params(params, Params, _AXES)[0]
     return _sample(key, params, _inputs.as_count("num_samples", num_samples, 0))
 

@@ -12,8 +12,8 @@ from jax import Array, lax
 from jaxinfer import _inputs, _tables
 from jaxinfer._fitting import Fit, Race, Schedule, iterate, schedule, seeding
 from jaxinfer._fitting.momentum import accelerate
-from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import pooling
 from jaxinfer._streams import Stream, fold, rows
 from jaxinfer._tables import Table
 from jaxinfer.constraints import frozen_fields
@@ -71,7 +71,6 @@ def _sample(key: Array, table: Table, count: int, size: int) -> Table:
 
 def _prepare(key: Array, x: Any, num_clusters: int, sample_weight: Any) -> tuple[Table | Stream, Table, int]:
     """The rows, those on which to search, and the number of clusters."""
-    _inputs.check_key(key)
     data, count = rows.accept(x, sample_weight), _inputs.as_count("num_clusters", num_clusters)
     size = max(SAMPLE, SAMPLE_PER_CLUSTER * count)
     data, few = rows.with_sample(key, data, size, functools.partial(_sample, count=count, size=size))

@@ -7,9 +7,9 @@ import numpy as np
 from jax import Array
 
 from jaxinfer import _tables
-from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics import nearest
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer._tables import Table
 from jaxinfer.constraints import Replaceable, parameters
 

@@ -10,10 +10,10 @@ from jax import Array, lax
 from jax.scipy.linalg import block_diag
 
 from jaxinfer import _inputs
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import loops, small
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import matmul, transpose
+from jaxinfer._public import on_any_mesh
 from jaxinfer.constraints import nonnegative, positive_semidefinite, real
 from jaxinfer.lgssm._params import Params
 

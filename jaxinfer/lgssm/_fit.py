@@ -12,9 +12,9 @@ from jax import Array, lax
 from jaxinfer import _inputs
 from jaxinfer._fitting import Fit, Schedule, iterate, schedule
 from jaxinfer._inputs import Method
-from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import sum_outer
+from jaxinfer._public import pooling
 from jaxinfer._streams import Chunks, Stream, fold, sequences
 from jaxinfer.constraints import declared, frozen_fields
 from jaxinfer.lgssm import _em, _model
@@ -111,7 +111,6 @@ def fit(
         >>> round(float(result.loss))
         635
     """
-    _inputs.check_key(key)
     _inputs.check_method(method)
     plan = schedule("lgssm.fit", max_iters, tol, progress)
     num_states, num_restarts = (

@@ -8,10 +8,10 @@ from jax import Array
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import Method
-from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics.batching import steps_from
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.loops import Outputs
+from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer.distributions import Gaussian, _algebra
 from jaxinfer.lgssm import _jobs, _model
 from jaxinfer.lgssm._engine import Job, infer

@@ -7,11 +7,11 @@ from jax import Array
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import Method
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import factor
 from jaxinfer._numerics.batching import steps_from
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import Factor
+from jaxinfer._public import on_any_mesh
 from jaxinfer.constraints import Replaceable, declared, parameters, real
 from jaxinfer.distributions import DiagonalGaussian, Gaussian, _conditioning, _gaussian
 from jaxinfer.lgssm import _jobs, _model, _params

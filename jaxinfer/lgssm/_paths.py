@@ -8,9 +8,9 @@ from jax import Array
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import Method
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics import loops, small
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import on_any_mesh
 from jaxinfer.distributions import Gaussian, _gaussian
 from jaxinfer.lgssm import _jobs, _model, _params
 from jaxinfer.lgssm._engine import infer
@@ -55,7 +55,6 @@ def sample(
         >>> states.shape, y.shape
         ((3, 50, 2), (3, 50, 1))
     """
-    _inputs.check_key(key)
     num_steps = _inputs.as_count("num_steps", num_steps)
     batch = None if num_sequences is None else _inputs.as_count("num_sequences", num_sequences)
     params, arrays = _params.convert(params, ("inputs",), inputs=inputs)
@@ -87,7 +86,6 @@ def sample_posterior(
 
     For more draws, `jax.vmap` over keys; they share the covariances. The other arguments are those of `filter`.
     """
-    _inputs.check_key(key)
     _inputs.check_method(method)
     params, data = _params.accept(params, y, inputs, lengths)
     states, likelihood = _sample_posterior(key, params, data, method)

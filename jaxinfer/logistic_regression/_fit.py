@@ -9,10 +9,10 @@ from jax import Array, lax
 
 from jaxinfer import _inputs, _predictor, _tables
 from jaxinfer._fitting import Fit, Schedule, gradient, iterate, schedule, warn_unless_converged
-from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.implicit import with_derivatives
 from jaxinfer._predictor import required
+from jaxinfer._public import pooling
 from jaxinfer._tables import Table
 from jaxinfer.constraints import nonnegative
 from jaxinfer.logistic_regression import _curvature, _links, _newton

@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer import _inputs, _predictor, _tables
-from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.rows import BLOCK_ENTRIES
 from jaxinfer._predictor import required
+from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer._tables import Table
 from jaxinfer.logistic_regression import _links
 from jaxinfer.logistic_regression._params import Params, Posterior, accept, classes, columns_of
@@ -100,7 +100,6 @@ def log_likelihood(params: Params, x: Any, y: Any, *, sample_weight: Any = None)
 @on_any_mesh
 def sample(key: Array, params: Params | Posterior, x: Any) -> Array:
     """A class index for each row, drawn from `predict_probs`."""
-    _inputs.check_key(key)
     return _draw(key, predict_probs(params, x))
 
 

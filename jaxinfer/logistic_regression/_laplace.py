@@ -6,10 +6,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer import _inputs, _predictor, _tables
-from jaxinfer._meshes import pooling
 from jaxinfer._numerics import least_squares
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._predictor import StandardErrors, required
+from jaxinfer._public import pooling
 from jaxinfer._tables import Table
 from jaxinfer.constraints import nonnegative
 from jaxinfer.logistic_regression import _links

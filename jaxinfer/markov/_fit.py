@@ -9,8 +9,8 @@ from jax import Array
 
 from jaxinfer import _inputs
 from jaxinfer._fitting import Fit, closed_form
-from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import pooling
 from jaxinfer._streams import Chunks
 from jaxinfer._streams.summaries import on_host
 from jaxinfer.distributions._discrete import as_pseudocount

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer import _inputs
-from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer.distributions._discrete import pick
 from jaxinfer.markov._params import Data, Params, accept_data, accept_params, nan_unless
 from jaxinfer.markov._tree import Factors, as_tree, histogram, walk
@@ -155,7 +155,6 @@ def sample(key: Array, params: Params, num_steps: int, *, num_sequences: int | N
         >>> print(sample(jax.random.key(0), cycle, 7))
         [1 2 0 1 2 0 1]
     """
-    _inputs.check_key(key)
     num_steps = _inputs.as_count("num_steps", num_steps)
     batch = None if num_sequences is None else _inputs.as_count("num_sequences", num_sequences)
     return _sample(key, accept_params(params), num_steps, batch)

@@ -9,8 +9,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer import _inputs
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import on_any_mesh
 from jaxinfer.markov._params import Params, SparseTransitions, accept_params, nan_unless
 from jaxinfer.markov._tree import Sparse, Tree, as_tree
 

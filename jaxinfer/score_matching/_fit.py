@@ -13,10 +13,10 @@ from jax import Array, lax
 from jaxinfer import _inputs, _tables
 from jaxinfer._fitting import Fit, closed_form, curvature, gradient, minimize, schedule, warn_unless_converged
 from jaxinfer._fitting.objective import Data, Objective, as_static, prepare
-from jaxinfer._meshes import pooling
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.implicit import at_root
 from jaxinfer._numerics.row_sums import sum_rows
+from jaxinfer._public import pooling
 from jaxinfer._tables import Table
 from jaxinfer.score_matching._density import Density, accept
 from jaxinfer.score_matching._losses import LogDensity, Loss, as_noise_std, shares

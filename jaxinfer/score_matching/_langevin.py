@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer import _inputs, _tables
-from jaxinfer._meshes import on_any_mesh
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._public import on_any_mesh
 from jaxinfer.score_matching._density import Density, accept, spoiled
 from jaxinfer.score_matching._losses import LogDensity
 
@@ -111,7 +111,6 @@ def sample(key: Array, log_density: LogDensity, params: Any, initial_points: Any
         >>> print(f"{draws.std():.0e}")
         3e+01
     """
-    _inputs.check_key(key)
     density, params, table = accept(log_density, params, _tables.as_matrix("initial_points", initial_points))
     draws = _sample(key, density, params, table.x, -(-_inputs.as_count("num_steps", num_steps) // STAGES))
     if _inputs.gave_nan(draws, (params, table)):

@@ -10,10 +10,10 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs
-from jaxinfer._meshes import on_any_mesh, pooling
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.laplacian import forward_laplacian
 from jaxinfer._numerics.row_sums import map_rows, sum_rows
+from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer._tables import Table
 from jaxinfer.constraints import positive
 from jaxinfer.score_matching._density import Density, accept, explained, spoiled
@@ -129,7 +129,6 @@ def sliced_loss(
 
     Its cost does not grow with `D` beyond that of the density.
     """
-    _inputs.check_key(key)
     density, params, table = accept(log_density, params, x, sample_weight)
     objective = Loss(density, "sliced", _inputs.as_count("num_slices", num_slices))
     return explained(_evaluate(objective, params, table, key), table)
@@ -144,6 +143,5 @@ def denoising_loss(
     It takes no second derivative, and so suits a density with kinks. Its optimum is the density of the data plus
     Gaussian noise of `noise_std`, a scalar or `(D,)`.
     """
-    _inputs.check_key(key)
     density, params, table = accept(log_density, params, x, sample_weight)
     return explained(_evaluate(Loss(density, "denoising"), params, table, key, as_noise_std(noise_std, table)), table)

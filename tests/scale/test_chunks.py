@@ -14,8 +14,8 @@ import jaxinfer as ji
 from jaxinfer import Chunks, bayesian_regression, gmm, hmm, kmeans, lgssm, linear_regression, markov, pca
 from jaxinfer._streams import sequences
 from jaxinfer.distributions import Categorical, DiagonalGaussian, Poisson
-from tests.scale import calls
-from tests.scale.calls import FEW, GAPPY, GMM, HMM, LENGTHS, LGSSM, SERIES, SYMBOLS, WEIGHTS, X, Y, floats
+from tests import calls
+from tests.calls import FEW, GAPPY, GMM, HMM, LENGTHS, LGSSM, SERIES, SYMBOLS, WEIGHTS, X, Y, floats
 from tests.support import KEY, assert_close
 
 ROW_CUTS, SEQUENCE_CUTS = [300, 300, 570, 800], [5, 9]

@@ -14,7 +14,7 @@ from jax.experimental.pallas import mosaic_gpu
 
 import jaxinfer as ji
 from jaxinfer._numerics import device, lane_kernel
-from tests.scale.calls import CALLS, GAPPY, HMM, LENGTHS, LGSSM
+from tests.calls import CALLS, GAPPY, HMM, LENGTHS, LGSSM
 from tests.support import assert_close
 
 
@@ -35,9 +35,9 @@ def test_every_public_function_is_listed():
     public = {
         f"{m.__name__}.{name}".removeprefix("jaxinfer.")
         for m in modules
-        if m not in (ji.constraints, ji.datasets)
+        if m not in (ji.constraints, ji.datasets, ji.plot)
         for name in m.__all__
-        if inspect.isfunction(getattr(m, name)) and name not in ("num_params", "field", "parameters")
+        if inspect.isfunction(getattr(m, name)) and name not in ("num_params", "field", "parameters", "save", "load")
     }
     assert public <= CALLS.keys()
 

@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 from jaxinfer import hmm, lgssm
-from tests.scale.calls import GAPPY, HMM, LENGTHS, LGSSM, SERIES
+from tests.calls import GAPPY, HMM, LENGTHS, LGSSM, SERIES
 from tests.support import assert_close
 
 MODELS = pytest.mark.parametrize(("model", "params"), [(lgssm, LGSSM), (hmm, HMM)], ids=["lgssm", "hmm"])

@@ -9,7 +9,7 @@ import pytest
 from jax.sharding import AxisType, NamedSharding, PartitionSpec
 
 import jaxinfer as ji
-from tests.scale.calls import CALLS, FEW, GMM, HMM, LGSSM, SERIES, SYMBOLS, X
+from tests.calls import CALLS, FEW, GMM, HMM, LGSSM, SERIES, SYMBOLS, X
 from tests.support import assert_close, stack
 
 MESHES = {

@@ -14,7 +14,7 @@ HEARTBEAT_SECONDS = 20
 
 def fits(place):
     import jaxinfer as ji
-    from tests.scale import calls
+    from tests import calls
 
     y, lengths = place(calls.GAPPY), place(calls.LENGTHS)
     return jax.tree.leaves(

@@ -73,9 +73,13 @@ def weighted(*options, **named):
     return lambda f, params, *data: f(params, *data[:-1], *options, sample_weight=data[-1], **named)
 
 
+def times(scale, x):
+    return x if scale is ONE else scale * x
+
+
 def scaled(*options, key=(), **named):
     """A function of the data alone, whose first array is scaled by the parameter so that it has a gradient."""
-    return lambda f, scale, x, *others: f(*key, scale * x, *others, *options, **named)
+    return lambda f, scale, x, *others: f(*key, times(scale, x), *others, *options, **named)
 
 
 def density(params, point):
@@ -170,11 +174,11 @@ add(
     "fit",
     ONE,
     X,
-    call=lambda f, s, x: f(density, PRECISIONS, s * x, optimizer=optax.sgd(1e-3), **FEW),
+    call=lambda f, s, x: f(density, PRECISIONS, times(s, x), optimizer=optax.sgd(1e-3), **FEW),
 )
-add(ji.score_matching, "fit_exponential_family", ONE, X, call=lambda f, s, x: f(jnp.square, s * x))
-add(ji, "minimize", ONE, X, Y, call=lambda f, s, x, y: f(misfit, LINEAR, s * x, y))
-add(ji, "laplace", ONE, X, Y, call=lambda f, s, x, y: f(misfit, LINEAR, s * x, y).cov)
+add(ji.score_matching, "fit_exponential_family", ONE, X, call=lambda f, s, x: f(jnp.square, times(s, x)))
+add(ji, "minimize", ONE, X, Y, call=lambda f, s, x, y: f(misfit, LINEAR, times(s, x), y))
+add(ji, "laplace", ONE, X, Y, call=lambda f, s, x, y: f(misfit, LINEAR, times(s, x), y).cov)
 add(ji, "unconstrain", NORMAL, call=lambda f, p: f(p)[1](f(p)[0]))
 add(ji, "aic", ONE, call=lambda f, x: f(x, 2))
 add(ji, "bic", ONE, call=lambda f, x: f(x, 2, 10))

@@ -1,6 +1,10 @@
-"""Lets public functions take arrays on any kind of mesh. Inside them, all mesh axes are automatic."""
+"""The decorators of public functions, which let them take arrays on any kind of mesh, and check the place of a key.
+
+Inside such a function, all mesh axes are automatic.
+"""
 
 import functools
+import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -45,11 +49,24 @@ def _explicit(spec: PartitionSpec, mesh: AbstractMesh) -> PartitionSpec:
     return PartitionSpec(*(tuple(name for name in names if name in mesh.explicit_axes) or None for names in groups))
 
 
+def _check_key_place(signature: inspect.Signature, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
+    """Before Python can blame some other argument for a key that is missing or not wanted."""
+    first = next(iter(signature.parameters))
+    if first == "key" and (args or "key" in kwargs):
+        _inputs.check_key(args[0] if args else kwargs["key"], "; the key is the first argument")
+    elif args and _inputs.is_key(args[0]):
+        remedy = "pass it as key=" if "key" in signature.parameters else "this function draws nothing, so leave it out"
+        raise ValueError(f"the first argument must be {first}, but got a random key; {remedy}")
+
+
 def on_any_mesh[**P, R](function: Callable[P, R], *, per_item: bool = True) -> Callable[P, R]:
     """Decorates a public function. Results that lead with the axis of the items are sharded as those are."""
 
+    signature = inspect.signature(function)
+
     @functools.wraps(function)
     def wrapped(*args: P.args, **kwargs: P.kwargs) -> R:
+        _check_key_place(signature, args, kwargs)
         ambient = jax.sharding.get_abstract_mesh()
         leaves, structure = jax.tree.flatten((args, kwargs), lambda x: isinstance(x, Iterator))
         mesh = shards.mesh_of(arrays := [x for x in leaves if isinstance(x, Array)]) or ambient

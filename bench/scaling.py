@@ -7,6 +7,7 @@ import os
 import resource
 import time
 from collections.abc import Callable, Iterator
+from concurrent.futures import ProcessPoolExecutor
 from typing import Any, NamedTuple
 
 import jax
@@ -110,8 +111,8 @@ def memory() -> None:
 
 def chunks() -> None:
     def apart(name: str, factor: int) -> tuple[float, int]:
-        with multiprocessing.get_context("spawn").Pool(1) as pool:
-            return pool.apply(_in_chunks, (name, factor))
+        with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as pool:
+            return pool.submit(_in_chunks, name, factor).result()
 
     _growth((name, c, apart(name, 1), apart(name, 10)) for name, c in cases().items() if c.streams)
 

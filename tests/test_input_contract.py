@@ -83,7 +83,7 @@ def test_an_odd_shape_is_taken_or_explained(name):
 @pytest.mark.parametrize("name", NAMES)
 def test_an_infinity_is_named(name):
     function, (x, *others) = one_table(name)
-    x = np.float32(x)
+    x = np.array(x, np.float32)
     x[3] = np.inf
     with pytest.raises(ValueError, match="infinite"):
         function(x, *others)

@@ -31,7 +31,8 @@ def accept_with[Model](
 ) -> tuple[Model, Table | Stream]:
     """The same with parameters, for a model's `check(params, x, sample_weight)` that returns both."""
     if not isinstance(x, Chunks):
-        return _inputs.on_device(check(params, x, sample_weight)[:2])
+        params, table = check(params, x, sample_weight)[:2]
+        return params, _inputs.on_device(table)
     given = {"x": x, "sample_weight": sample_weight}
     return Stream(x, lambda x, sample_weight: check(params, x, sample_weight)[:2], given).unpair()
 

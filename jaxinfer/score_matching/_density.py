@@ -22,7 +22,16 @@ class Density:
 
     def __call__(self, params: Any, point: Array) -> Array:
         hint = f"it is given one point of shape {point.shape}, so sum over the features"
-        return as_scalar("log_density", self.function(params, point), hint).astype(point.dtype)
+        try:
+            value = self.function(params, point)
+        except (TypeError, ValueError) as error:
+            if isinstance(error, jax.errors.JAXTypeError) or "shape" not in str(error):
+                raise
+            raise ValueError(
+                f"log_density must take one row of x, of shape {point.shape}, but failed: {error} Rows are the first "
+                "axis of x, so it may need transposing"
+            ) from error
+        return as_scalar("log_density", value, hint).astype(point.dtype)
 
 
 def accept(log_density: Any, params: Any, x: Any, sample_weight: Any = None) -> tuple[Density, Any, Table]:

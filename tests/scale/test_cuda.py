@@ -13,8 +13,8 @@ from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
 from jax.experimental.pallas import mosaic_gpu
 
 import jaxinfer as ji
-from jaxinfer._numerics import device, lane_kernel
-from tests.calls import CALLS, GAPPY, HMM, LENGTHS, LGSSM
+from jaxinfer._numerics import blocks, device, lane_kernel
+from tests.calls import CALLS, FEW, GAPPY, GMM, HMM, LENGTHS, LGSSM, X
 from tests.support import assert_close
 
 
@@ -61,6 +61,24 @@ def test_a_long_sequence_has_no_loop_over_its_steps_and_no_solver_even_if_lowere
     assert not re.search("xla_cpu|solver|cholesky|triangular_solve", text)
     assert not counts_steps(text)
     assert counts_steps(for_cuda(functools.partial(model.filter, method="sequential"), params, y))
+
+
+@pytest.mark.parametrize(
+    ("call", "params", "data"),
+    [
+        (jax.value_and_grad(ji.lgssm.log_likelihood), LGSSM, np.tile(GAPPY[:, :4], (90, 1, 1))),
+        (ji.lgssm.filter, LGSSM, GAPPY.reshape(-1, 2)),
+        (ji.hmm.smooth, HMM, np.tile(GAPPY.reshape(-1, 2), (8, 1))),
+        (functools.partial(ji.gmm.fit_em, allow_missing=False, **FEW), GMM, np.tile(X, (140, 1))),
+        (lambda count, x: ji.pca.fit(x, count), 2, np.tile(X, (50, 1))),
+    ],
+    ids=["lgssm batch", "lgssm long", "hmm long", "gmm", "pca"],
+)
+def test_the_paths_of_an_accelerator_give_the_results_of_the_default_device(call, params, data, monkeypatch):
+    monkeypatch.setattr(blocks, "ACCELERATOR_BLOCKS", 4)
+    expected = call(params, data)
+    with device.target("accelerator"):
+        assert_close(call(params, data), expected, 1e-4)
 
 
 def test_a_large_batch_lowers_to_one_kernel_for_each_pass():

@@ -13,7 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer._numerics import cpu_loops, device, lane_kernel, loops
+from jaxinfer._numerics import cpu_loops, device, loops
 from jaxinfer._numerics.compile import kept
 from jaxinfer._numerics.small import stored
 
@@ -85,7 +85,6 @@ class Sweep(NamedTuple):
     guess: Any  # a state that rules nothing out
     tally: Any  # before the first step
     reverse: bool
-    in_kernel: bool = False  # whether to run it as one, by `lane_kernel`
 
     def step(self, carry: tuple[Any, Any], now: Any) -> tuple[tuple[Any, Any], Any]:
         state, notes = self.advance(carry[0], now)
@@ -110,16 +109,12 @@ class Sweep(NamedTuple):
 
     def run(self, start: Any, *, fuse: bool) -> tuple[Any, Any]:
         """The same, faster, with each lane beginning from `start`. For `fuse`, see `cpu_loops.scan`."""
+        step = jax.jit(self.step)
         if device.is_cpu():
-            step = jax.jit(self.step)
             carry, outputs = cpu_loops.scan(step, (start, self.tally), self.inputs, reverse=self.reverse, fuse=fuse)
         else:
-            carry, outputs = self._on_accelerator(start)
+            carry, outputs = loops.scan(step, (start, self.tally), self.inputs, self.reverse)
         return carry[1], outputs
-
-    def _on_accelerator(self, start: Any) -> tuple[tuple[Any, Any], Any]:
-        loop = lane_kernel.scan if self.in_kernel else loops.scan
-        return loop(self.step, (start, self.tally), self.inputs, self.reverse)
 
     def speculate(
         self, layout: Layout, agree: Callable[[Any, Any], Array], sound: Callable[[Any], Array]
@@ -142,7 +137,7 @@ class Sweep(NamedTuple):
                     step, jnp.int32(first), (start, self.tally), self.inputs, outputs, reverse=self.reverse
                 )
             else:
-                (end, tally), outputs = self._on_accelerator(start)
+                (end, tally), outputs = loops.scan(step, (start, self.tally), self.inputs, self.reverse)
             handed = self._hand_on(end)
             return count + 1, (count > 0) & agree(handed, start), handed, tally, outputs
 

@@ -9,27 +9,12 @@ from jax import lax
 from jax.extend.core import Primitive
 from jax.interpreters import mlir
 
-# Overrides the default device: "cpu", "accelerator", or "hopper" for one that also runs `lane_kernel`.
+# "cpu" or "accelerator", in place of the default device.
 target = jax.make_user_context(None)
 
 
-def _kind() -> str:
-    if target.value is not None:
-        return target.value
-    device = jax.devices()[0]
-    if device.platform == "cpu":
-        return "cpu"
-    is_cuda = "cuda" in device.client.platform_version
-    return "hopper" if is_cuda and float(device.compute_capability) >= 9 else "accelerator"
-
-
 def is_cpu() -> bool:
-    return _kind() == "cpu"
-
-
-def runs_kernels() -> bool:
-    """Whether it is an NVIDIA card of the H100's generation or later, as Mosaic GPU needs."""
-    return _kind() == "hopper"
+    return (target.value or jax.default_backend()) == "cpu"
 
 
 _deferred = Primitive("traced_when_lowered")

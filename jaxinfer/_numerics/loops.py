@@ -11,8 +11,6 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 type Outputs = dict[str, Array]
-# `scan`, or another way to do the same.
-type Loop = Callable[..., tuple[Any, Any]]
 
 
 def zeros[Tree](shapes: Tree) -> Tree:
@@ -40,6 +38,13 @@ def total(x: Array) -> Array:
     return x.sum(0, keepdims=True)
 
 
+def add_compensated[Tree](sums: tuple[Tree, Tree], terms: Tree) -> tuple[Tree, Tree]:
+    """Kahan's addition to a running sum and what rounding has added to it."""
+    terms = jax.tree.map(jnp.subtract, terms, sums[1])
+    new = jax.tree.map(jnp.add, sums[0], terms)
+    return new, jax.tree.map(lambda new, old, term: lax.stop_gradient(new - old - term), new, sums[0], terms)
+
+
 class Recursion(NamedTuple):
     """A costly recursion that tends to a fixed point, driving a cheap one: covariances and means, say."""
 
@@ -49,50 +54,24 @@ class Recursion(NamedTuple):
     reverse: bool
 
 
-def add_compensated[Tree](sums: tuple[Tree, Tree], terms: Tree) -> tuple[Tree, Tree]:
-    """Kahan's addition to a running sum and what rounding has added to it."""
-    terms = jax.tree.map(jnp.subtract, terms, sums[1])
-    new = jax.tree.map(jnp.add, sums[0], terms)
-    return new, jax.tree.map(lambda new, old, term: lax.stop_gradient(new - old - term), new, sums[0], terms)
-
-
 def run_every_step(
-    recursion: Recursion,
-    start: tuple[Any, Array],
-    inputs: tuple[Any, Any],
-    loop: Loop = scan,
-    summed: frozenset[str] = frozenset(),
+    recursion: Recursion, start: tuple[Any, Array], inputs: tuple[Any, Any]
 ) -> tuple[tuple[Any, Array], Outputs]:
-    """Run both recursions at every step; `start` and `inputs` are `(slow, fast)`. Returns last states and outputs.
-
-    The `summed` outputs are added up on the way, which spares their memory.
-    """
+    """Run both recursions at every step; `start` and `inputs` are `(slow, fast)`. Returns last states and outputs."""
 
     def step(states: tuple[Any, Array], now: tuple[Any, Any]) -> tuple[tuple[Any, Array], Outputs]:
         slow, result, slow_outputs = recursion.slow(states[0], now[0])
         fast, fast_outputs = recursion.fast(states[1], result, now[1])
         return (slow, fast), slow_outputs | fast_outputs
 
-    if not summed:
-        return loop(step, start, inputs, recursion.reverse)
-
-    def step_and_add(carry: tuple[Any, Any], now: Any) -> tuple[tuple[Any, Any], Outputs]:
-        states, outputs = step(carry[0], now)
-        return (states, add_compensated(carry[1], {name: outputs.pop(name) for name in summed})), outputs
-
-    shapes = jax.eval_shape(lambda: step(start, jax.tree.map(lambda x: x[0], inputs))[1])
-    sums = zeros({name: shapes[name] for name in summed})
-    (last, (sums, _)), outputs = loop(step_and_add, (start, (sums, sums)), inputs, recursion.reverse)
-    return last, outputs | {name: x[None] for name, x in sums.items()}
+    return scan(step, start, inputs, recursion.reverse)
 
 
-def prefixes[Tree](
-    combine: Callable[[Tree, Tree], Tree], elements: Tree, axis: int, reverse: bool = False, loop: Loop | None = None
-) -> Tree:
+def prefixes[Tree](combine: Callable[[Tree, Tree], Tree], elements: Tree, axis: int, reverse: bool = False) -> Tree:
     """Every running combination of `elements` along a negative `axis`, in logarithmic depth.
 
     `combine(earlier, later)` must be associative. Unlike `lax.associative_scan`, this doubles the reach of all elements
-    in a loop, so `combine` is compiled once whatever the length. With a `loop`, it runs as one step of that.
+    in a loop, so `combine` is compiled once whatever the length.
     """
     length = jax.tree.leaves(elements)[0].shape[axis]
     position = jnp.arange(length).reshape((length,) + (1,) * (-axis - 1))
@@ -100,10 +79,6 @@ def prefixes[Tree](
     def double(level: Array, elements: Tree) -> Tree:
         reach = 1 << level
         earlier = jax.tree.map(lambda x: jnp.roll(x, -reach if reverse else reach, axis), elements)
-        if loop is None:
-            joined = combine(earlier, elements)
-        else:
-            joined = loop(lambda a, b: (combine(a, b), None), earlier, jax.tree.map(lambda x: x[None], elements))[0]
-        return select(position < length - reach if reverse else position >= reach, joined, elements)
+        return select(position < length - reach if reverse else position >= reach, combine(earlier, elements), elements)
 
     return lax.fori_loop(0, (length - 1).bit_length(), double, elements)

@@ -13,15 +13,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer._numerics import lane_kernel, small
+from jaxinfer._numerics import small
 from jaxinfer._numerics.arithmetic import Differentiable, Plain, as_floats, is_tiny, suits_library
 from jaxinfer._numerics.chunks import Layout, Sweep
 from jaxinfer._numerics.loops import Outputs, select
 
 # A running sum of more terms than this is compensated for rounding.
 LONGEST_SUM = 1024
-# A GPU kernel takes up to so many states, whose pairs then fit its registers.
-KERNEL_STATES = 16
 
 
 class Chain(NamedTuple):
@@ -50,7 +48,7 @@ class Way(NamedTuple):
 class Step(NamedTuple):
     """What a recursion reads at one step; or at all steps, folded."""
 
-    time: Array  # (1,): the index of the step within its chunk
+    time: Array  # (): the index of the step within its chunk
     bounds: Array  # (3, lanes): the indices at which the sequence ends, and at which links begin and end
     table: Array  # (K, lanes)
     matrix: Any  # (K, K, lanes): that transition, in the direction of the recursion
@@ -82,7 +80,7 @@ class Notes(NamedTuple):
 def fold(chain: Chain, way: Way) -> tuple[Step, Step]:
     """The steps of the forward and the backward recursion."""
     layout, table = way.layout, way.layout.fold(chain.table)
-    index, begins = jnp.arange(layout.steps, dtype=jnp.int32)[:, None], -layout.offsets()
+    index, begins = jnp.arange(layout.steps, dtype=jnp.int32), -layout.offsets()
     ends = begins + jnp.repeat(jnp.broadcast_to(chain.lengths, (layout.batch,)), layout.chunks)
     entering, leaving, initial, ones = (
         way.numbers.of(layout.fold(x))
@@ -134,9 +132,7 @@ def _run(chain: Chain, way: Way, steps: Step, record: Any, tally: Outputs, rever
         return (tally["lowest"] >= Plain.floor(ones.dtype)).all() if numbers is Plain else jnp.bool_(True)
 
     advance = functools.partial(_advance, numbers, chain.likelihoods is None)
-    in_kernel = numbers is Plain and len(ones) <= KERNEL_STATES
-    in_kernel = in_kernel and lane_kernel.suits(ones.dtype, layout.batch * layout.length)
-    sweep = Sweep(advance, watch, steps, numbers.of(ones), tally | {"lowest": ones}, reverse, in_kernel)
+    sweep = Sweep(advance, watch, steps, numbers.of(ones), tally | {"lowest": ones}, reverse)
     if way.speculative:
         tally, outputs, agreed = sweep.speculate(layout, lambda a, b: a.agrees(b), in_range)
         return tally, outputs, agreed & in_range(tally)

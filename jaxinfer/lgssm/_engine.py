@@ -12,7 +12,7 @@ import jax.numpy as jnp
 from jax import lax
 
 from jaxinfer._inputs import Method
-from jaxinfer._numerics import batching, device, lane_kernel, loops
+from jaxinfer._numerics import batching, device
 from jaxinfer._numerics.compile import protected
 from jaxinfer._numerics.loops import Outputs
 from jaxinfer.lgssm import _jobs
@@ -26,8 +26,6 @@ type Job = Callable[[_jobs.Problem], Outputs]
 BLOCK, FEWEST_LANES = 128, 8
 # An accelerator spends its time on launches, and so gains from the parallel method, for few enough long sequences.
 PARALLEL_STEPS, PARALLEL_BATCH = 256, 1024
-# A GPU kernel takes up to so many states plus features.
-KERNEL_SIZE = 9
 
 
 def _run_in_lanes(job: Job, runner: _jobs.Runner, model: Model, masks: Masks, differentiable: bool = False) -> Outputs:
@@ -61,15 +59,14 @@ def _run_sharing(job: Job, runner: _jobs.Runner, block: int, model: Model, masks
 
 def _values(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:
     size, length = batching.batch_size((model, masks)), model.y.shape[1]
-    is_small = sum(model.emission_matrix.shape[2:]) <= KERNEL_SIZE
-    in_kernels = is_small and lane_kernel.suits(model.y.dtype, size * length)
     few_and_long = not device.is_cpu() and size <= PARALLEL_BATCH and length >= PARALLEL_STEPS
     if length > CHUNK and (method == "parallel" or (method == "auto" and few_and_long)):
-        return _run(job, Parallel(in_kernels), model, masks)
+        return _run(job, Parallel(), model, masks)
     if device.is_cpu():
         return _run_sharing(job, OnCpu(), 1 if size < FEWEST_LANES else BLOCK, model, masks)
-    runner = Sequential(lane_kernel.scan if in_kernels else loops.scan)
-    return _run_sharing(job, runner, size, model, masks) if size > PARALLEL_BATCH else _run(job, runner, model, masks)
+    if size > PARALLEL_BATCH:
+        return _run_sharing(job, Sequential(), size, model, masks)
+    return _run(job, Sequential(), model, masks)
 
 
 def infer(job: Job, method: Method, model: Model, masks: Masks) -> Outputs:

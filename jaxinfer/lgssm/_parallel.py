@@ -7,17 +7,15 @@ A chunk acts on the state before it like a single step of a state-space model: i
 K combinations, then moves it and adds noise. So summaries are built, and combined, by the filter's own step.
 """
 
-import dataclasses
-import functools
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer._numerics import factor, lane_kernel, loops, small
+from jaxinfer._numerics import factor, loops, small
 from jaxinfer._numerics.factor import Factor
-from jaxinfer._numerics.loops import Loop, Outputs
+from jaxinfer._numerics.loops import Outputs
 from jaxinfer._numerics.small import matmul, transpose
 from jaxinfer.distributions import _conditioning
 from jaxinfer.lgssm import _passes
@@ -114,7 +112,7 @@ def _shift(tree: Any, first: Any, reverse: bool = False) -> Any:
     return jax.tree.map(shift, tree, first)
 
 
-def _guess_starts(start: tuple[Factor, Array], steps: Step, loop: Loop) -> tuple[Factor, Array]:
+def _guess_starts(start: tuple[Factor, Array], steps: Step) -> tuple[Factor, Array]:
     """The prediction at the first step of each chunk; NaN where a chunk has no density given the state before it."""
     (cov, mean), states = start, len(start[1])
     blank = jnp.zeros((states, states + 1, *steps.y.shape[AXIS:-1], mean.shape[-1]), mean.dtype)
@@ -125,8 +123,8 @@ def _guess_starts(start: tuple[Factor, Array], steps: Step, loop: Loop) -> tuple
         Summary(cov, small.pad(mean, columns=(states, 0)), blank),
         Summary(Factor(eye, blank[:, 0]), small.pad(eye, columns=(0, 1)), blank),
     )
-    summaries, _ = loop(lambda summary, step: (_absorb(summary, step), None), summaries, steps)
-    ends = loops.prefixes(_combine, summaries, AXIS, loop=loop)
+    summaries, _ = loops.scan(lambda summary, step: (_absorb(summary, step), None), summaries, steps)
+    ends = loops.prefixes(_combine, summaries, AXIS)
     return _shift((ends.cov, ends.mean[:, states:]), start)
 
 
@@ -143,15 +141,8 @@ def _seamless(a: tuple[Factor, Array], b: tuple[Factor, Array], roundings: Array
     return (same_mean.all(0) & factor.agree(a[0], b[0], tolerance)) | (_is_nan(a) & _is_nan(b))
 
 
-@dataclasses.dataclass(frozen=True)
 class Parallel:
     """Runs the passes on all chunks at once. The covariances must have a lane for each sequence."""
-
-    in_kernels: bool = False
-
-    @property
-    def loop(self) -> Loop:
-        return functools.partial(lane_kernel.scan, axes=2) if self.in_kernels else loops.scan
 
     def forward(self, wanted: frozenset[str], start: tuple[Factor, Array], steps: Step) -> Outputs:
         """The outputs of the filter.
@@ -162,9 +153,7 @@ class Parallel:
         length, steps = len(steps.y), _split(steps)
         start = jax.tree.map(lambda x: jnp.expand_dims(x, AXIS), start)
         sweep = jax.jit(
-            lambda starts: loops.run_every_step(
-                _passes.forward(wanted), starts, _passes.forward_inputs(steps), self.loop
-            )
+            lambda starts: loops.run_every_step(_passes.forward(wanted), starts, _passes.forward_inputs(steps))
         )
 
         def again(state: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -175,7 +164,7 @@ class Parallel:
             seamless = _seamless(ends, starts, jnp.where(summarized, allowed, SWEEP_SEAM))
             return count + 1, seamless.all(), loops.select(seamless, starts, ends), summarized & seamless, outputs
 
-        starts = _guess_starts(start, steps, self.loop)
+        starts = _guess_starts(start, steps)
         summarized = ~_is_nan(starts)
         starts = loops.select(summarized, starts, start)
         # A gap that is small beside a vague prediction is large beside what later data make of it.
@@ -199,10 +188,10 @@ class Parallel:
         record = inputs[0]
         size, states = steps.emission_matrix.shape[1:3]
         zero = jax.tree.map(lambda x: jnp.repeat(x, record["basis"].shape[AXIS], AXIS), edge)
-        sweep = jax.jit(lambda ends: loops.run_every_step(recursion, ends, inputs, self.loop))
+        sweep = jax.jit(lambda ends: loops.run_every_step(recursion, ends, inputs))
         has_covs = zero[0] is not None and zero[0].score_noise is not None
         eye = small.identity(states, record["basis"][0]) + jnp.zeros_like(record["basis"][0])
-        carried, _ = self.loop(
+        carried, _ = lax.scan(
             lambda product, w: (matmul(product, transpose(w[size:, :states])), None), eye, record["w"]
         )
 
@@ -214,7 +203,7 @@ class Parallel:
         def again(count: Array, state: tuple[Any, Any, Outputs]) -> tuple[Any, Any, Outputs]:
             ends = state[0]
             starts, outputs = sweep(ends)
-            _, slow, score = loops.prefixes(combine, (carried, *starts), AXIS, True, self.loop)
+            _, slow, score = loops.prefixes(combine, (carried, *starts), AXIS, reverse=True)
             solved = _shift((slow, score), edge, reverse=True)
             if has_covs:
                 information = jnp.where(count == 0, solved[0].information, ends[0].information)

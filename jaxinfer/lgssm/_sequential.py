@@ -1,6 +1,5 @@
 """The passes run step by step."""
 
-import dataclasses
 from typing import Any
 
 import jax
@@ -9,28 +8,24 @@ from jax import Array
 
 from jaxinfer._numerics import cpu_loops, loops, small
 from jaxinfer._numerics.factor import Factor
-from jaxinfer._numerics.loops import Loop, Outputs
+from jaxinfer._numerics.loops import Outputs
 from jaxinfer.lgssm import _passes, _stable_derivatives
 from jaxinfer.lgssm._passes import RECORD, SLOW_RECORD, Request, Step
 
 
-@dataclasses.dataclass(frozen=True)
 class Sequential:
-    """Runs the passes on any device; with the default loop, under any transformation."""
-
-    loop: Loop = loops.scan
+    """Runs the passes with `lax.scan`, on any device and under any transformation."""
 
     def forward(self, wanted: frozenset[str], start: tuple[Factor, Array], steps: Step) -> Outputs:
         """The outputs of the filter."""
-        return loops.run_every_step(_passes.forward(wanted), start, _passes.forward_inputs(steps), self.loop)[1]
+        return loops.run_every_step(_passes.forward(wanted), start, _passes.forward_inputs(steps))[1]
 
     def smooth(self, request: Request, start: tuple[Factor, Array], steps: Step) -> tuple[Any, Outputs]:
         """The states of the smoother at the first step, and its outputs with the filter's `step_log_probs`."""
         record = self.forward(RECORD, start, steps)
         is_differentiated = start[0].is_full
         wanted = request.names | _stable_derivatives.MESSAGES if is_differentiated else request.names
-        summed = frozenset() if is_differentiated else request.summed
-        first, outputs = loops.run_every_step(*_passes.backward(wanted, record, steps), self.loop, summed)
+        first, outputs = loops.run_every_step(*_passes.backward(wanted, record, steps))
         if is_differentiated:
             outputs |= _stable_derivatives.smoothed(record | outputs, steps)
         return first, request.select(outputs) | {"step_log_probs": record["step_log_probs"]}

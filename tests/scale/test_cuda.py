@@ -1,4 +1,4 @@
-"""What can be known of a GPU program without a GPU: its text, and its kernels under Pallas' interpreter."""
+"""What can be known of a GPU program without a GPU: its text, and its paths run on the device at hand."""
 
 import functools
 import inspect
@@ -9,12 +9,10 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from jax._src.pallas.mosaic_gpu.interpret.params import InterpretGPUParams
-from jax.experimental.pallas import mosaic_gpu
 
 import jaxinfer as ji
-from jaxinfer._numerics import blocks, device, lane_kernel
-from tests.calls import CALLS, FEW, GAPPY, GMM, HMM, LENGTHS, LGSSM, X
+from jaxinfer._numerics import blocks, device
+from tests.calls import CALLS, FEW, GAPPY, GMM, HMM, LGSSM, X
 from tests.support import assert_close
 
 
@@ -79,38 +77,3 @@ def test_the_paths_of_an_accelerator_give_the_results_of_the_default_device(call
     expected = call(params, data)
     with device.target("accelerator"):
         assert_close(call(params, data), expected, 1e-4)
-
-
-def test_a_large_batch_lowers_to_one_kernel_for_each_pass():
-    own = jax.tree.map(lambda x: jax.ShapeDtypeStruct((4096, *x.shape), x.dtype), (LGSSM, GAPPY[0]))
-    with device.target("hopper"):
-        text = for_cuda(jax.vmap(jax.grad(ji.lgssm.log_likelihood)), *own)
-    assert len(re.findall("custom_call @mosaic_gpu", text)) == 2
-
-
-@pytest.mark.parametrize(
-    ("call", "params", "y"),
-    [
-        (functools.partial(ji.lgssm.fit_em, lengths=LENGTHS[:3] // 8, max_iters=1, tol=0), LGSSM, GAPPY[:3, :4]),
-        (
-            functools.partial(ji.lgssm.smooth, method="parallel"),
-            ji.lgssm.structural(observation_variance=1.0, level_variance=1.0),
-            GAPPY[0, :20, :1],
-        ),
-        (ji.hmm.smooth, HMM, np.tile(GAPPY[:, :3], (11, 1, 1))),
-    ],
-    ids=["lgssm EM", "lgssm parallel", "hmm"],
-)
-def test_kernels_give_what_loops_do(call, params, y, monkeypatch):
-    expected, launches, build = call(params, y), [], mosaic_gpu.kernel
-    interpret = None if device.runs_kernels() else InterpretGPUParams()
-
-    def kernel(*args, **options):
-        launches.append(options["grid"])
-        return build(*args, **options, interpret=interpret)
-
-    monkeypatch.setattr(mosaic_gpu, "kernel", kernel)
-    monkeypatch.setattr(lane_kernel, "FEWEST_STEPS", 1)
-    with device.target("hopper"):
-        assert_close(call(params, y), expected, 1e-5)
-    assert launches

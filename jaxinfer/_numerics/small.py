@@ -15,6 +15,8 @@ import numpy as np
 from jax import Array, lax
 from jax.experimental.layout import Layout, with_layout_constraint
 
+from jaxinfer._numerics import device
+
 # A product whose sides are at most this long, or twice it on one side, compiles to plain loops.
 SMALL = 24
 
@@ -29,8 +31,8 @@ _sum.defjvp(lambda axis, x, dx: (_sum(x[0], axis), dx[0].sum(axis)))
 
 
 def stored(x: Array) -> Array:
-    """`x`, computed once and written out in row-major order, where XLA might repeat the work inside each consumer."""
-    return lax.optimization_barrier(with_layout_constraint(x, Layout(tuple(range(x.ndim)))))
+    """`x`, computed once, where XLA might repeat the work inside each consumer; on the CPU, in row-major order."""
+    return lax.optimization_barrier(with_layout_constraint(x, Layout(tuple(range(x.ndim)))) if device.is_cpu() else x)
 
 
 def sum_along(x: Array, axis: int) -> Array:

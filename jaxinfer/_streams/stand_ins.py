@@ -49,6 +49,8 @@ def stand_ins(chunks: Chunks, given: dict[str, Any], intercept: bool = True) -> 
         raise ValueError("each chunk must be a tuple (x, y) or a dict of those, but the chunks have no y")
     origin = (moments.mean * intercept).astype(form.dtype)
     rest, spread = moments.origin - origin + moments.offset, moments.root / np.sqrt(moments.count)
+    # The means of a constant column differ between chunks by the rounding of a rounding error.
+    spread = spread * (np.linalg.norm(spread, axis=0) > 16 * np.finfo(form.dtype).eps ** 2 * np.abs(moments.mean))
     # The rows lie in opposite pairs. Without an intercept only their products count, so the mean may be one of them.
     half = spread if intercept else np.vstack([spread, rest])
     rows: Any = (np.vstack([half, -half]) * np.sqrt(len(half)) + rest * intercept).astype(form.dtype)

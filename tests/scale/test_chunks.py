@@ -62,6 +62,16 @@ def test_many_sorted_chunks_far_from_zero_lose_no_digits():
     np.testing.assert_allclose(pca.fit(cut(100, x), 3).params.explained_variance, variances, rtol=1e-4)
 
 
+@pytest.mark.parametrize("is_sorted", [False, True])
+def test_indicators_a_constant_and_a_copy_get_the_weights_of_least_norm(is_sorted):
+    rng = np.random.default_rng(0)
+    groups, z = rng.integers(0, 4, 50_000), rng.normal(size=50_000)
+    groups = np.sort(groups) if is_sorted else groups
+    x = np.float32(np.column_stack([np.eye(4)[groups], z, np.full(len(z), 7.3), 3 * z + 1000]))
+    weights = linear_regression.fit(cut(50, x, np.float32(groups + z))).params.weights
+    np.testing.assert_allclose(weights, [-1.5, -0.5, 0.5, 1.5, 0.1, 0, 0.3], atol=1e-4)
+
+
 def test_pca_equals_that_in_memory():
     assert_close(pca.fit(cut(ROW_CUTS, X, WEIGHTS), 2), pca.fit(X, 2, sample_weight=WEIGHTS), 2e-5)
 

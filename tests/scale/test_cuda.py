@@ -45,7 +45,7 @@ def test_it_lowers_with_its_gradient_at_full_precision_and_without_the_host(name
     function, params, data = CALLS[name]
     with device.target("accelerator"):
         text = for_cuda(with_gradient(function), params, *data)
-    assert not re.search("xla_cpu|callback|lapack", text)
+    assert not re.search("xla_cpu|LayoutConstraint|callback|lapack", text)
     assert all("HIGHEST" in line for line in re.findall("dot_general.*", text))
 
 

@@ -174,7 +174,10 @@ def load(path: str | os.PathLike[str], *, max_bytes: int = 2**31) -> Any:
             archive = zipfile.ZipFile(file)
             if f"{HEADER}.npy" not in archive.namelist():
                 raise _Refusal(f"is no jaxinfer file: it has no {HEADER!r} entry")
-            if (claimed := sum(_claimed_bytes(archive, member) for member in archive.infolist())) > max_bytes:
+            # The archive's own sizes come first, since even the header of an array may be a compressed giant.
+            if (claimed := sum(member.file_size for member in archive.infolist())) <= max_bytes:
+                claimed = sum(_claimed_bytes(archive, member) for member in archive.infolist())
+            if claimed > max_bytes:
                 raise _Refusal(f"claims {claimed:,} bytes, over max_bytes={max_bytes:,}; raise that if you trust it")
             header = json.loads(_read(archive, HEADER).tobytes())
             if header["version"] != VERSION:

@@ -155,6 +155,11 @@ def test_a_foreign_file_is_refused_with_the_cause(path, write, message):
         ji.load(path)
 
 
+def test_the_limit_on_size_is_the_callers():
+    with pytest.raises(ValueError, match="over max_bytes=100;"):
+        ji.load(SAVED / "gmm.Params.npz", max_bytes=100)
+
+
 @ji.parameters
 class Own:
     rate: float

@@ -31,7 +31,7 @@ def test_values_and_gradients_equal_those_of_the_whole(model, params):
 
 @MODELS
 def test_each_sequence_of_a_batch_goes_on_from_its_own_end(model, params):
-    lengths = np.append(0, LENGTHS[1:] - 10)
+    lengths = np.append([0], LENGTHS[1:] - 10)
     belief, first = model.filter_chunk(params, model.initial_belief(params), GAPPY, lengths=lengths)
     assert_close(first, model.filter(params, GAPPY, lengths=lengths), 1e-5)
     rest = np.stack([y[n : n + 10] for y, n in zip(GAPPY, lengths, strict=True)])

@@ -204,9 +204,14 @@ def has_gaps(table: Table) -> bool:
         return False
     x = np.asarray(table.x)
     used = True if table.weights is None or _inputs.is_traced(table.weights) else np.asarray(table.weights)[:, None] > 0
-    if not (seen := (~np.isnan(x) & used).any(0)).all():
-        raise ValueError(f"x must have an observation of each feature, but feature {seen.argmin()} has none")
+    check_seen((~np.isnan(x) & used).any(0))
     return True
+
+
+def check_seen(seen: Any) -> None:
+    """`seen` says for each feature whether it has an observation."""
+    if not seen.all():
+        raise ValueError(f"x must have an observation of each feature, but feature {seen.argmin()} has none")
 
 
 def as_vector(name: str, y: Any) -> Any:
@@ -253,11 +258,9 @@ def explain(result: Any, table: Table | Stream, missing: bool = False, cause: st
 
 def flagged(labels: Array) -> Any:
     """NaN if any concrete label is -1, which stands for it among integers."""
-    return (
-        labels
-        if _inputs.is_traced(labels)
-        else np.where((labels if is_remote(labels) else np.asarray(labels)).min() < 0, np.nan, 0)
-    )
+    if _inputs.is_traced(labels):
+        return labels
+    return np.where((labels if is_remote(labels) else np.asarray(labels)).min() < 0, np.nan, 0)
 
 
 def explained(result: Array, table: Table | Stream, missing: bool = False, cause: str | None = None) -> Array:

@@ -97,9 +97,8 @@ class Blocks:
             return group(0)
         indices = jnp.arange(groups.count)
         start = zeros(group.eval_shape(indices[0]))
-        return lax.scan(lambda s, i: (add_compensated(s, jax.checkpoint(group)(i)), None), (start, start), indices)[0][
-            0
-        ]
+        sums, _ = lax.scan(lambda s, i: (add_compensated(s, jax.checkpoint(group)(i)), None), (start, start), indices)
+        return sums[0]
 
     def _each(self, function: Callable[..., Any], *arrays: Any) -> Any:
         if self.count == 1:

@@ -33,8 +33,8 @@ SAMPLE, SAMPLE_PER_ENTRY = 2**13, 32
 def _prepare(source: Table | Stream, allow_missing: Any) -> tuple[Data, bool]:
     """The data, and whether they may have gaps."""
     allowed, found = _inputs.as_flag("allow_missing", allow_missing), fold(survey, source)
-    if not _inputs.is_traced(found) and found.gaps and not (seen := found.extent.low <= found.extent.high).all():
-        raise ValueError(f"x must have an observation of each feature, but feature {seen.argmin()} has none")
+    if not _inputs.is_traced(found) and found.gaps:
+        _tables.check_seen(found.extent.low <= found.extent.high)
     return Data(source, found), allowed and (_inputs.is_traced(found) or bool(found.gaps))
 
 
@@ -115,13 +115,14 @@ def fit(
     count = _inputs.as_count("num_components", num_components)
     data, gaps = _prepare(rows.accept(x, sample_weight), allow_missing)
     size, total = max(SAMPLE, SAMPLE_PER_ENTRY * count * example(data.rows).x.shape[1]), data.survey.total
-    draw = functools.partial(_starts.sample, count=count, covariance=covariance, size=size)
+    reference = data.survey.extent.reference
+    draw = functools.partial(_starts.sample, reference=reference, count=count, covariance=covariance, size=size)
     source, few = rows.with_sample(key, data.rows, size, draw)
     _tables.as_clusters("num_components", count, few)
     if num_restarts is None:
         num_restarts = int(np.clip(STARTS_BUDGET // (few.x.size * count), FEWEST_STARTS, min(20 * count, MOST_STARTS)))
     runs = _inputs.as_count("num_restarts", num_restarts) if count > 1 else 1
-    starts, race = _starts.starts(key, few, count, covariance, runs), Race(HEAT, max(runs // 6, 1))
+    starts, race = _starts.starts(key, few, reference, count, covariance, runs), Race(HEAT, max(runs // 6, 1))
     if few is not source:
         rough = plan._replace(tol=0 if plan.tol == 0 else max(plan.tol or 0, 1e-2 / size), warn=False)
         found = accelerate(Step(gaps), starts, data._replace(rows=few), total, rough, race)

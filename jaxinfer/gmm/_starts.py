@@ -14,7 +14,6 @@ from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import reciprocal
 from jaxinfer._tables import Table
 from jaxinfer.distributions import DiagonalGaussian, Gaussian
-from jaxinfer.gmm._em import survey
 from jaxinfer.gmm._params import Params
 
 # Two starts in three take so many of Lloyd's steps from their seeds.
@@ -29,7 +28,7 @@ class _Units(NamedTuple):
         return jnp.where(jnp.isnan(x), 0, (x - self.mean) / self.scale)
 
 
-def _units(data: Table, covariance: str) -> _Units:
+def _units(data: Table, reference: Array, covariance: str) -> _Units:
     def average(term: Callable[[Array], Array]) -> Array:
         def block(weights: Array, x: Array) -> Array:
             return jnp.where(jnp.isnan(x), 0, weights[:, None] * jnp.stack([term(x), jnp.ones_like(x)])).sum(1)
@@ -37,7 +36,6 @@ def _units(data: Table, covariance: str) -> _Units:
         total, count = Blocks.of(*data.x.shape).sum(block, data.weights, data.x)
         return total * reciprocal(count, count != 0)
 
-    reference = survey(data).extent.reference
     mean = reference + average(lambda x: x - reference)
     variances = average(lambda x: (x - mean) ** 2)
     variances = jnp.full_like(mean, variances.mean()) if covariance == "spherical" else variances
@@ -45,19 +43,19 @@ def _units(data: Table, covariance: str) -> _Units:
 
 
 @compiled("count", "covariance", "size")
-def sample(key: Array, data: Table, count: int, covariance: str, size: int) -> Table:
+def sample(key: Array, data: Table, reference: Array, count: int, covariance: str, size: int) -> Table:
     data = lax.stop_gradient(data)
     x, weights = seeding.sample(
-        jax.random.fold_in(key, 1), data.x, data.weights, count, size, _units(data, covariance).standardize
+        jax.random.fold_in(key, 1), data.x, data.weights, count, size, _units(data, reference, covariance).standardize
     )
     return data._replace(x=x, weights=weights)
 
 
 @compiled("count", "covariance", "runs")
-def starts(key: Array, data: Table, count: int, covariance: str, runs: int) -> Params:
-    """`runs` models, stacked."""
+def starts(key: Array, data: Table, reference: Array, count: int, covariance: str, runs: int) -> Params:
+    """`runs` models, stacked. `reference` is a value within the range of each feature."""
     data = lax.stop_gradient(data)
-    units, (_, size), dtype = _units(data, covariance), data.x.shape, data.x.dtype
+    units, (_, size), dtype = _units(data, reference, covariance), data.x.shape, data.x.dtype
     x, weights = units.standardize(data.x), jnp.ones_like(data.x[:, 0]) if data.weights is None else data.weights
     seen = ~jnp.isnan(data.x) * weights[:, None]
 

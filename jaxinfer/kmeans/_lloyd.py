@@ -4,7 +4,6 @@ import dataclasses
 import functools
 from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -46,15 +45,13 @@ def _relocate(update: Update, empty: Array, data: Table | Stream) -> Update:
 
         def move() -> tuple[Update, Array]:
             found = fold(functools.partial(_farthest, update.params.centers, empty), data)
-            moves = (jnp.arange(len(empty)) == index) & (found.square > 0)
+            moves = (jnp.arange(len(empty)) == index) & empty & (found.square > 0)
             centers = jnp.where(moves[:, None], found.row, update.params.centers)
-            gain, final = update.gain + lax.stop_gradient(found.square * found.weight), update.final & ~moves.any()
+            gain = update.gain + jnp.where(moves.any(), lax.stop_gradient(found.square * found.weight), 0)
+            final = update.final & ~moves.any()
             return update._replace(params=Params(centers), gain=gain, final=final), empty & ~moves
 
-        def move_if_empty() -> tuple[Update, Array]:
-            return jax.tree.map(lambda new, old: jnp.where(empty[index], new, old), move(), state)
-
-        return when(~empty[index], lambda: state, move_if_empty)
+        return when(~empty[index], lambda: state, move)
 
     return repeat(data, place, (update, empty), len(empty))[0]
 

@@ -69,14 +69,17 @@ def unchecked(threads: int | None) -> Callable[[], AbstractContextManager[None]]
 def _timed(contender: Contender) -> tuple[float, Any]:
     with contender.settings():
         start = time.perf_counter()
-        result = jax.block_until_ready(contender.run())
+        result = contender.run()
+        if contender.compiles:
+            jax.block_until_ready(result)
         return time.perf_counter() - start, result
 
 
 def _turn(contender: Contender) -> float:
-    times: list[float] = []
-    while sum(times) < TURN:
-        times.append(_timed(contender)[0])
+    times, end = [], time.perf_counter() + TURN
+    with contender.settings():
+        while not times or time.perf_counter() < end:
+            times.append(_timed(contender._replace(settings=nullcontext))[0])
     return statistics.median(times)
 
 
@@ -104,10 +107,11 @@ def disagreement(ours: dict[str, Any], theirs: dict[str, Any], tolerance: float)
     return None
 
 
-def measure(job: Job, rounds: int) -> Result:
+def measure(job: Job, rounds: int, cold: bool = True) -> Result:
     """Time the first call, then take the median of `rounds` rounds that each run all contenders in turn."""
     ours, peers = job.build()
-    jax.clear_caches()
+    if cold:
+        jax.clear_caches()
     first_call, result = _timed(ours)
     expected = ours.read(result)
     traffic = sum(getattr(x, "nbytes", 0) for x in jax.tree.leaves((getattr(ours.run, "args", ()), result)))

@@ -11,39 +11,41 @@ from bench.harness import Contender
 from bench.sequences import EM_STEPS, Problem, Variants, jitted
 
 
-def _family(problem: Problem) -> str:
-    return type(problem.params.emission).__name__
+def _family(params: Any) -> str:
+    return type(params.emission).__name__
+
+
+def to_dynamax(params: Any, y: Any) -> tuple[Any, ...]:
+    """Its models score each step with these distributions; one call for all steps is the faster way."""
+    from tensorflow_probability.substrates.jax import distributions as tfd
+
+    e, family = params.emission, _family(params)
+    if family == "Categorical":
+        table = jnp.log(e.probs).T[y]
+    elif family == "Poisson":
+        table = tfd.Poisson(e.rate).log_prob(y[:, None]).sum(-1)
+    elif family == "Gaussian":
+        table = tfd.MultivariateNormalTriL(e.mean, jnp.linalg.cholesky(e.cov)).log_prob(y[:, None])
+    else:
+        table = tfd.MultivariateNormalDiag(e.mean, jnp.sqrt(e.variance)).log_prob(y[:, None])
+    return params.initial_probs, params.transition_matrix, table
 
 
 def dynamax(task: str, problem: Problem) -> Variants:
     from dynamax import hidden_markov_model as models
-    from tensorflow_probability.substrates.jax import distributions as tfd
 
-    family = _family(problem)
-
-    def arguments(params: Any, y: Any) -> tuple[Any, ...]:
-        """Its models score each step with these distributions; one call for all steps is the faster way."""
-        e = params.emission
-        if family == "Categorical":
-            table = jnp.log(e.probs).T[y]
-        elif family == "Poisson":
-            table = tfd.Poisson(e.rate).log_prob(y[:, None]).sum(-1)
-        elif family == "Gaussian":
-            table = tfd.MultivariateNormalTriL(e.mean, jnp.linalg.cholesky(e.cov)).log_prob(y[:, None])
-        else:
-            table = tfd.MultivariateNormalDiag(e.mean, jnp.sqrt(e.variance)).log_prob(y[:, None])
-        return params.initial_probs, params.transition_matrix, table
+    family = _family(problem.params)
 
     def filter(params: Any, y: Any) -> dict[str, Any]:
-        result = models.hmm_filter(*arguments(params, y))
+        result = models.hmm_filter(*to_dynamax(params, y))
         return {"probs": result.filtered_probs, "log_likelihood": result.marginal_loglik}
 
     def smoother(params: Any, y: Any, function: Any = models.hmm_smoother) -> dict[str, Any]:
-        result = function(*arguments(params, y))
+        result = function(*to_dynamax(params, y))
         return {"probs": result.smoothed_probs, "counts": result.trans_probs, "log_likelihood": result.marginal_loglik}
 
     def parallel(params: Any, y: Any) -> dict[str, Any]:
-        result = models.parallel_hmm_smoother(*arguments(params, y))
+        result = models.parallel_hmm_smoother(*to_dynamax(params, y))
         return {"probs": result.smoothed_probs, "log_likelihood": result.marginal_loglik}
 
     def gradient(params: Any, y: Any) -> dict[str, Any]:
@@ -76,7 +78,7 @@ def dynamax(task: str, problem: Problem) -> Variants:
         "filter": filter,
         "smoother": smoother,
         "likelihood": lambda params, y: {"total": filter(params, y)["log_likelihood"]},
-        "Viterbi": lambda params, y: {"states": models.hmm_posterior_mode(*arguments(params, y))},
+        "Viterbi": lambda params, y: {"states": models.hmm_posterior_mode(*to_dynamax(params, y))},
         "gradient": gradient,
         "gradient of the smoother": lambda params, y: {
             "transition_matrix": jax.grad(lambda p: (smoother(p, y)["probs"] ** 2).sum())(params).transition_matrix
@@ -93,41 +95,44 @@ def dynamax(task: str, problem: Problem) -> Variants:
         yield "dynamax two-filter", jitted(lambda p, y: smoother(p, y, models.hmm_two_filter_smoother), problem)
 
 
-def hmmlearn(task: str, problem: Problem) -> Variants:
+def to_hmmlearn(params: Any) -> Any:
     from hmmlearn import hmm
 
+    logging.getLogger("hmmlearn").setLevel(logging.ERROR)
+    params = jax.tree.map(lambda x: x.astype(float), params)
+    e, family = params.emission, _family(params)
+    options = {"implementation": "scaling", "init_params": "", "n_iter": EM_STEPS, "tol": -np.inf}
+    size = len(params.initial_probs)
+    if family == "Categorical":
+        model = hmm.CategoricalHMM(size, **options)
+        model.emissionprob_ = e.probs / e.probs.sum(1, keepdims=True)
+    elif family == "Poisson":
+        model = hmm.PoissonHMM(size, **options)
+        model.lambdas_ = e.rate
+    else:
+        model = hmm.GaussianHMM(size, "full" if family == "Gaussian" else "diag", covars_prior=0, **options)
+        model.means_, model.covars_ = e.mean, e.cov if family == "Gaussian" else e.variance
+    model.startprob_ = params.initial_probs / params.initial_probs.sum()
+    model.transmat_ = params.transition_matrix / params.transition_matrix.sum(1, keepdims=True)
+    return model
+
+
+def hmmlearn(task: str, problem: Problem) -> Variants:
     if task not in ("smoother", "likelihood", "Viterbi", "EM") or problem.own or jax.default_backend() != "cpu":
         return
-    logging.getLogger("hmmlearn").setLevel(logging.ERROR)
-    params, family = jax.tree.map(lambda x: x.astype(float), problem.params), _family(problem)
-    e, steps = params.emission, problem.y.shape[: None if family == "Categorical" else -1]
+    params, family = problem.params, _family(problem.params)
+    steps = problem.y.shape[: None if family == "Categorical" else -1]
     y = problem.y.reshape(np.prod(steps), -1).astype(float if "Gaussian" in family else int)
     lengths = [steps[1]] * steps[0] if len(steps) == 2 else None
 
-    def build() -> Any:
-        options = {"implementation": "scaling", "init_params": "", "n_iter": EM_STEPS, "tol": -np.inf}
-        size = len(params.initial_probs)
-        if family == "Categorical":
-            model = hmm.CategoricalHMM(size, **options)
-            model.emissionprob_ = e.probs / e.probs.sum(1, keepdims=True)
-        elif family == "Poisson":
-            model = hmm.PoissonHMM(size, **options)
-            model.lambdas_ = e.rate
-        else:
-            model = hmm.GaussianHMM(size, "full" if family == "Gaussian" else "diag", covars_prior=0, **options)
-            model.means_, model.covars_ = e.mean, e.cov if family == "Gaussian" else e.variance
-        model.startprob_ = params.initial_probs / params.initial_probs.sum()
-        model.transmat_ = params.transition_matrix / params.transition_matrix.sum(1, keepdims=True)
-        return model
-
-    model = build()
+    model = to_hmmlearn(params)
     yield (
         "hmmlearn",
         {
             "smoother": Contender(lambda: model.predict_proba(y, lengths), lambda p: {"probs": p.reshape(*steps, -1)}),
             "likelihood": Contender(lambda: model.score(y, lengths), lambda value: {"total": np.float64(value)}),
             "Viterbi": Contender(lambda: model.predict(y, lengths), lambda path: {"states": path.reshape(steps)}),
-            "EM": Contender(lambda: build().fit(y, lengths), lambda m: {"transition_matrix": m.transmat_}),
+            "EM": Contender(lambda: to_hmmlearn(params).fit(y, lengths), lambda m: {"transition_matrix": m.transmat_}),
         }[task],
     )
 

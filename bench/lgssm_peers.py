@@ -1,5 +1,7 @@
 """The peers' ways of doing the state-space jobs. Each yields its variants, or nothing for a job that it cannot do."""
 
+import functools
+import operator
 import warnings
 from collections.abc import Callable
 from typing import Any
@@ -34,6 +36,12 @@ def _differentiated(task: str, infer: Callable[[Params, Any, bool], dict[str, An
     }[task]
 
 
+def to_dynamax(p: Params) -> Any:
+    from dynamax.linear_gaussian_ssm.inference import make_lgssm_params
+
+    return make_lgssm_params(p.initial_mean, p.initial_cov, *(getattr(p, name) for name in FIELDS))
+
+
 def dynamax(task: str, problem: Problem) -> Variants:
     from dynamax.linear_gaussian_ssm import LinearGaussianSSM, inference, parallel_inference
 
@@ -41,11 +49,8 @@ def dynamax(task: str, problem: Problem) -> Variants:
         return
     module = parallel_inference if problem.is_long_on_gpu else inference
 
-    def convert(p: Params) -> Any:
-        return inference.make_lgssm_params(p.initial_mean, p.initial_cov, *(getattr(p, name) for name in FIELDS))
-
     def infer(params: Params, y: Any, smooth: bool) -> dict[str, Any]:
-        result = (module.lgssm_smoother if smooth else module.lgssm_filter)(convert(params), y)
+        result = (module.lgssm_smoother if smooth else module.lgssm_filter)(to_dynamax(params), y)
         kind = "smoothed" if smooth else "filtered"
         means, covs = getattr(result, f"{kind}_means"), getattr(result, f"{kind}_covariances")
         return {"means": means, "covs": covs, "log_likelihood": result.marginal_loglik}
@@ -56,7 +61,7 @@ def dynamax(task: str, problem: Problem) -> Variants:
             len(params.initial_mean), y.shape[1], has_dynamics_bias=False, has_emissions_bias=False
         )
         start, properties = model.initialize(jax.random.key(0))
-        given = convert(params)
+        given = to_dynamax(params)
 
         def fill(part: Any, source: Any) -> Any:
             return part._replace(weights=source.weights, cov=source.cov)
@@ -107,26 +112,37 @@ def cuthbert(task: str, problem: Problem) -> Variants:
         yield "cuthbert parallel" if parallel else "cuthbert", jitted(_differentiated(task, infer), problem)
 
 
+def bind(p: Params, y: np.ndarray, univariate: bool = False) -> Any:
+    """The model and the data in statsmodels."""
+    from statsmodels.tsa.statespace.simulation_smoother import SimulationSmoother
+
+    size, states = p.emission_matrix.shape
+    model = SimulationSmoother(size, states, filter_univariate=univariate)
+    model.bind(y.astype(float))
+    for theirs, ours in zip(("transition", "state_cov", "design", "obs_cov"), FIELDS, strict=True):
+        model[theirs] = getattr(p, ours).astype(float).mT.T
+    model["selection"] = np.eye(states)
+    model.initialize_known(p.initial_mean.astype(float), p.initial_cov.astype(float))
+    return model
+
+
+def unused_outputs() -> int:
+    """What statsmodels' filter need not keep."""
+    from statsmodels.tsa.statespace import kalman_filter
+
+    names = ("FORECAST", "STD_FORECAST", "GAIN", "SMOOTHING", "PREDICTED")
+    return functools.reduce(operator.or_, (getattr(kalman_filter, f"MEMORY_NO_{name}") for name in names))
+
+
 def statsmodels(task: str, problem: Problem) -> Variants:
-    from statsmodels.tsa.statespace import kalman_filter, kalman_smoother
+    from statsmodels.tsa.statespace import kalman_smoother
 
     # Its gradient is one filter per parameter, and it has no EM for a general model.
     if task not in ("filter", "smoother", "likelihood") or jax.default_backend() != "cpu":
         return
     warnings.filterwarnings("ignore", "The univariate filtering approach")
-    unused = kalman_filter.MEMORY_NO_FORECAST | kalman_filter.MEMORY_NO_STD_FORECAST | kalman_filter.MEMORY_NO_GAIN
-    unused |= kalman_filter.MEMORY_NO_SMOOTHING | kalman_filter.MEMORY_NO_PREDICTED
+    unused = unused_outputs()
     wanted = kalman_smoother.SMOOTHER_STATE | kalman_smoother.SMOOTHER_STATE_COV
-
-    def bind(p: Params, y: np.ndarray, univariate: bool) -> Any:
-        size, states = p.emission_matrix.shape
-        model = kalman_smoother.KalmanSmoother(size, states, filter_univariate=univariate)
-        model.bind(y.astype(float))
-        for theirs, ours in zip(("transition", "state_cov", "design", "obs_cov"), FIELDS, strict=True):
-            model[theirs] = getattr(p, ours).astype(float)
-        model["selection"] = np.eye(states)
-        model.initialize_known(p.initial_mean.astype(float), p.initial_cov.astype(float))
-        return model
 
     def run(model: Any) -> dict[str, Any]:
         if task == "likelihood":

@@ -1,0 +1,1 @@
+"""Every public function that the suites leave out, through every interface, at sizes drawn from a seed."""

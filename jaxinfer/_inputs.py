@@ -4,8 +4,9 @@ Shapes are always checked. Values are checked when they are concrete, with NumPy
 even a concrete array into a tracer.
 """
 
+import functools
 import numbers
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any, Literal, get_args
 
 import jax
@@ -13,7 +14,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer._numerics.shards import is_hidden, is_remote
+from jaxinfer._numerics.values import assume, is_hidden, is_remote, were_narrowed
 
 # Float64 data are refused when their spread is under this many float32 rounding errors of their size.
 ERASED = 8
@@ -30,12 +31,28 @@ def is_traced(tree: Any) -> bool:
     return any(map(is_hidden, jax.tree.leaves(tree)))
 
 
+def first_fault(faults: Callable[..., Any], *arrays: Any) -> tuple[int, ...] | None:
+    """The first place at which `faults(numpy, *arrays)` is true; `None` if there is none, or the values are hidden."""
+    if assume(lambda *arrays: ~faults(jnp, *arrays), *arrays) or is_traced(arrays):
+        return None
+    if any(map(is_remote, arrays)):
+        with jax.ensure_compile_time_eval():  # a reduction where the data are, and no copy to the host
+            if not faults(jnp, *arrays).any():
+                return None
+    found = faults(np, *(x if x is None else np.asarray(x) for x in arrays))
+    return tuple(map(int, np.argwhere(found)[0])) if found.any() else None
+
+
 def gave_nan(result: Any, arguments: Any) -> bool:
     """Whether concrete arguments, whose values have therefore been checked, gave a NaN."""
-    if is_traced((result, arguments)):
-        return False
-    with jax.ensure_compile_time_eval():
-        return bool(jnp.isnan(result).any() if is_remote(result) else np.isnan(result).any())
+    return first_fault(lambda xp, x: xp.isnan(x), result) is not None and not is_traced(arguments)
+
+
+@functools.cache
+def _kind(dtype: Any) -> Any:
+    """Which of these it is, if any. JAX takes microseconds to say."""
+    kinds = jnp.floating, jnp.integer, jnp.bool_, jax.dtypes.prng_key
+    return next((kind for kind in kinds if jnp.issubdtype(dtype, kind)), None)
 
 
 def as_array(name: str, value: Any) -> Any:
@@ -45,7 +62,7 @@ def as_array(name: str, value: Any) -> Any:
         array = value
         if is_key(value):
             raise ValueError(f"{name} must hold real numbers, but got a random key; check the order of the arguments")
-    elif isinstance(value, list | tuple) and is_traced(value):
+    elif isinstance(value, list | tuple) and is_tracer(value):
         array = jnp.asarray(value)
     elif type(value).__name__ == "Chunks":
         raise ValueError(f"{name} must be an array, because this function takes no Chunks; see docs/scaling.md")
@@ -63,7 +80,7 @@ def as_array(name: str, value: Any) -> Any:
             raise ValueError(
                 f"{name} must be a rectangular array of numbers ({error}); jaxinfer.pad joins unequal sequences"
             ) from None
-    if not any(jnp.issubdtype(array.dtype, kind) for kind in (jnp.floating, jnp.integer, jnp.bool_)):
+    if _kind(array.dtype) is None:
         raise ValueError(f"{name} must hold real numbers, but got {type(value).__name__} of dtype {array.dtype}")
     if isinstance(value, np.ma.MaskedArray):
         return np.where(value.mask, np.nan, array)
@@ -76,7 +93,7 @@ def common_float(values: dict[str, Any], arrays: dict[str, Any]) -> Any:
     That is float64 if x64 is on and an array is float64, and otherwise float32. Python floats and lists of them adapt
     to the float arrays beside them.
     """
-    floats = {name: x.dtype for name, x in arrays.items() if jnp.issubdtype(x.dtype, jnp.floating)}
+    floats = {name: x.dtype for name, x in arrays.items() if _kind(x.dtype) is jnp.floating}
     firm = [
         dtype
         for name, dtype in floats.items()
@@ -123,10 +140,20 @@ def glance(x: np.ndarray) -> np.ndarray:
     return x[:: 1 + len(x) // 64]
 
 
+def are_near_zero(x: Array, ranges: Any) -> Array:
+    """Whether each traced column lies within so many of its ranges from zero."""
+    return ranges * (jnp.nanmax(x, 0) - jnp.nanmin(x, 0)).astype(float) >= jnp.nanmax(jnp.abs(x), 0)
+
+
 def check_variation(name: str, x: Any) -> None:
-    if is_hidden(x) or x.dtype.itemsize < 8 or x.size == 0:
+    if (x.dtype.itemsize < 8 and not were_narrowed()) or x.size < 2:
         return
-    x = np.asarray(x).reshape(-1, x.shape[-1] if x.ndim > 1 else 1)
+    columns = x.shape[-1] if x.ndim > 1 else 1
+    if assume(lambda x: are_near_zero(x.reshape(-1, columns), 1 / (4 * ERASED * np.finfo(np.float32).eps)), x):
+        return
+    if is_hidden(x):
+        return
+    x = np.asarray(x).reshape(-1, columns)
     spread, size = extent(glance(x))
     for column in np.flatnonzero(~(spread > 2 * ERASED * np.finfo(np.float32).eps * size)):
         spread[column], size[column] = extent(x[:, column])
@@ -193,7 +220,7 @@ def as_shape(shape: Any) -> tuple[int, ...]:
 
 
 def is_key(x: Any) -> bool:
-    return isinstance(x, jax.Array) and jax.dtypes.issubdtype(x.dtype, jax.dtypes.prng_key)
+    return isinstance(x, jax.Array) and _kind(x.dtype) is jax.dtypes.prng_key
 
 
 def check_key(key: Any, hint: str = "") -> None:
@@ -236,11 +263,9 @@ def as_lengths(lengths: Any, y: Any, *, symbols: bool = False) -> Any:
         raise ValueError(f"lengths must be integers, but got dtype {lengths.dtype}")
     length = y.shape[-1] if symbols else _batch_shape(y.shape)[1]
     check_shape("lengths", lengths, y.shape[: -1 if symbols else -2], hint=", for one length per sequence")
-    if not is_traced(lengths):
-        lengths = np.asarray(lengths)
-        if (bad := (lengths < 0) | (lengths > length)).any():
-            raise ValueError(f"lengths must be from 0 to the {length} steps of y, but got {lengths[bad][0]}")
-    return lengths.astype(np.int32).reshape(-1)
+    if (where := first_fault(lambda _, n: (n < 0) | (n > length), lengths)) is not None:
+        raise ValueError(f"lengths must be from 0 to the {length} steps of y, but got {lengths[where]}")
+    return (lengths if is_tracer(lengths) or is_hidden(lengths) else np.asarray(lengths)).astype(np.int32).reshape(-1)
 
 
 def as_symbols(name: str, value: Any, num_symbols: int | None, *, missing: bool, lengths: Any = None) -> Any:
@@ -250,38 +275,30 @@ def as_symbols(name: str, value: Any, num_symbols: int | None, *, missing: bool,
     `lengths`, the last axis is time and padding is not looked at.
     """
     x, limit = as_array(name, value), 2**31 - 256 if num_symbols is None else num_symbols
-    on_device = isinstance(x, jax.Array) and is_remote(x)
-    if on_device and not is_traced((x, lengths)) and _has_bad_symbols(x, limit, missing):
-        as_symbols(name, np.asarray(x), num_symbols, missing=missing, lengths=lengths)
-    xp: Any = jnp if on_device or is_traced(x) else np
+
+    def faults(xp: Any, x: Any, lengths: Any) -> Any:
+        valid = (x < limit) & (x == xp.floor(x)) if _kind(x.dtype) is jnp.floating else x < limit
+        valid &= x >= 0
+        bad = ~(valid | ((x < 0) & (x != -np.inf)) | (x != x)) if missing else ~valid
+        return bad if lengths is None else bad & (np.arange(x.shape[-1]) < lengths.reshape(*x.shape[:-1], 1))
+
+    if x.dtype.itemsize < 4:
+        x = x.astype(np.float32 if _kind(x.dtype) is jnp.floating else np.int32)
+    if (where := first_fault(faults, x, lengths)) is not None:
+        value = float(x[where])
+        expected = "from 0" + ("" if num_symbols is None else f" to {num_symbols - 1}")
+        advice = "; this model takes no missing values" if not (value >= 0 or value == -np.inf) else ""
+        raise ValueError(
+            f"{name} must hold symbols, whole numbers {expected}, but holds "
+            f"{'an infinite value' if np.isinf(value) else format(value, '.10g')} at {list(where)}{advice}"
+        )
+    xp: Any = jnp if is_remote(x) or is_tracer(x) else np
     x = xp.asarray(x)
-    if x.dtype.kind in "bi" and x.dtype.itemsize <= 4:
-        x = x.astype(np.int32, copy=False)
-        if xp is jnp:
-            return jnp.maximum(x, -1) if missing else jnp.where(x < 0, limit, x)
-    if xp is np and x.dtype.kind in "iu" and x.size and x.max() < limit and (missing or x.min() >= 0):
-        return (np.maximum(x, -1) if missing and x.dtype.kind == "i" else x).astype(np.int32, copy=False)
-    x = x.astype(jax.dtypes.canonicalize_dtype(float) if xp is jnp else float)
-    absent, valid = xp.isnan(x) | ((x < 0) & xp.isfinite(x)), (x >= 0) & (x < limit) & (x == xp.floor(x))
-    if xp is np and not is_traced(lengths):
-        bad = ~(valid | absent) if missing else ~valid
-        if lengths is not None:
-            bad &= np.arange(x.shape[-1]) < lengths.reshape(*x.shape[:-1], 1)
-        if bad.any():
-            where = tuple(np.argwhere(bad)[0])
-            expected = "from 0" + ("" if num_symbols is None else f" to {num_symbols - 1}")
-            advice = "; this model takes no missing values" if absent[where] else ""
-            raise ValueError(
-                f"{name} must hold symbols, whole numbers {expected}, but holds "
-                f"{'an infinite value' if np.isinf(x[where]) else format(x[where], '.10g')} "
-                f"at {list(map(int, where))}{advice}"
-            )
-    return xp.where(valid, x, xp.where(absent & missing, -1, limit)).astype(np.int32)
-
-
-def _has_bad_symbols(x: Array, limit: int, missing: bool) -> bool:
-    with jax.ensure_compile_time_eval():
-        return not (jnp.issubdtype(x.dtype, jnp.integer) and int(x.max()) < limit and (missing or int(x.min()) >= 0))
+    if x.dtype == np.int32:
+        return xp.maximum(x, -1) if missing else xp.where(x < 0, limit, x)
+    bad = faults(xp, x, None)
+    symbols = xp.where(bad | ~(x >= 0), 0, x).astype(np.int32)
+    return xp.where(bad, limit, xp.where(x >= 0, symbols, -1)).astype(np.int32)
 
 
 def as_symbol_sequences(name: str, value: Any, num_symbols: int | None, lengths: Any, *, missing: bool) -> Any:
@@ -299,40 +316,43 @@ def at_step(name: str, value: Any, step: Any) -> Any:
     """The entry of a field that varies in time; NaN for a traced `step` out of range."""
     if step is None:
         raise ValueError(f"{name} varies in time, so step= must say which entry to use")
-    if is_traced(step):
+    if assume(lambda step: (step >= 0) & (step < len(value)), step) or is_traced(step):
         return jnp.asarray(value).at[step].get(mode="fill", wrap_negative_indices=False)
     if as_count("step", step, 0) >= len(value):
         raise ValueError(f"step must be under the {len(value)} entries of {name}, but got {step}")
     return value[int(step)]
 
 
+def steps_in_use(value: Any, length: int, lengths: Any, unused: int) -> Any:
+    """To check: the entries of a field that varies in time which the longest sequence needs, less its `unused` last."""
+    if lengths is not None and is_traced((value, lengths)):
+        return np.zeros((0, *value.shape[1:]))
+    value = value if is_tracer(value) or is_hidden(value) else np.asarray(value)
+    return value[: max(0, (length if lengths is None else int(np.max(lengths))) - unused)]
+
+
 def check_not_infinite(name: str, x: Any) -> None:
-    if not is_traced(x) and np.isinf(x).any():
+    if first_fault(lambda xp, x: xp.isinf(x), x) is not None:
         raise ValueError(f"{name} must be finite, but holds an infinite value; mark a missing value with NaN")
 
 
+def in_sequences(faults: Callable[[Any, Any], Any], x: Any, lengths: Any) -> tuple[int, ...] | None:
+    """`first_fault` among sequences as `(B, T, D)`. Padding is not looked at."""
+
+    def inside(xp: Any, x: Any, lengths: Any) -> Any:
+        bad = faults(xp, as_batch(x))
+        return bad if lengths is None else bad & (np.arange(bad.shape[1]) < lengths[:, None])[..., None]
+
+    return first_fault(inside, x, lengths)
+
+
 def check_sequence_values(name: str, x: Any, lengths: Any, *, missing: bool) -> None:
-    """Refuse infinities in sequences, and NaN unless it means `missing`. Padding is not looked at."""
-    if is_traced((x, lengths)):
-        return
-    if isinstance(x, jax.Array):
-        with jax.ensure_compile_time_eval():  # one reduction where the data are, and no copy to the host
-            if not _has_bad_values(x, missing):
-                return
-    x = as_batch(np.asarray(x))
-    bad = np.isinf(x) if missing else ~np.isfinite(x)
-    if lengths is not None:
-        bad = bad & (np.arange(x.shape[1]) < lengths[:, None])[:, :, None]
-    if bad.any():
-        sequence, step, feature = np.argwhere(bad)[0]
-        where = f"step {step}, feature {feature}" + (f" of sequence {sequence}" if len(x) > 1 else "")
+    """Refuse infinities in sequences, and NaN unless it means `missing`."""
+    if place := in_sequences(lambda xp, x: xp.isinf(x) if missing else ~xp.isfinite(x), x, lengths):
+        is_batch = _batch_shape(x.shape)[0] > 1 or place[0] > 0
+        where = f"step {place[1]}, feature {place[2]}" + f" of sequence {place[0]}" * is_batch
         advice = "; mark a missing value with NaN" if missing else ""
         raise ValueError(f"{name} must be finite, but is infinite{'' if missing else ' or NaN'} at {where}{advice}")
-
-
-@jax.jit
-def _has_bad_values(x: Array, missing: bool) -> Array:
-    return (jnp.isinf(x) | (jnp.isnan(x) & ~jnp.bool_(missing))).any()
 
 
 def pad(sequences: Iterable[Any]) -> tuple[Array, Array]:

@@ -12,7 +12,7 @@ from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import safe_sqrt
 from jaxinfer._numerics.least_squares import precise_dot
 from jaxinfer._numerics.rows import Rows, rough_mean
-from jaxinfer._numerics.small import dot
+from jaxinfer._numerics.values import assume
 from jaxinfer._streams import Chunks
 from jaxinfer._streams.stand_ins import stand_ins
 from jaxinfer._tables import Table
@@ -97,7 +97,7 @@ def check_hyperparameter(name: str, value: Any, constraint: Constraint, shapes: 
 
 def check_resolved(weights: Array, table: Table) -> None:
     """Refuse a concrete fit without a prior that gave a feature no weight because its squares underflow."""
-    if _inputs.is_traced((weights, table)):
+    if assume(lambda w: w.reshape(len(w), -1).any(1), weights) or _inputs.is_traced((weights, table)):
         return
     for column in np.flatnonzero(~np.asarray(weights).reshape(table.x.shape[1], -1).any(1)):
         spread = float(np.ptp(np.asarray(table.x)[:, column]))
@@ -117,9 +117,8 @@ def local_center(params: Any, table: Table) -> Array:
 @compiled()
 def scores(params: Any, table: Table) -> Array:
     """The predictor for each row; NaN for one that is not finite."""
-    x = table.x if params.center is None else table.x - local_center(params, table)
-    result = params.offset + dot(x, params.weights)
-    return jnp.where(jnp.isinf(result), jnp.nan, result)
+    center = 0.0 if params.center is None else local_center(params, table)
+    return _tables.project(table.x, center, params.weights, params.offset)
 
 
 def errors(params: Any, table: Table) -> Array:

@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import numpy as np
 
-from jaxinfer._numerics.shards import is_hidden
+from jaxinfer._numerics.values import is_hidden
 
 # An array is shown up to this many entries, and a record is on one line up to this many characters.
 ENTRIES, WIDTH = 36, 100

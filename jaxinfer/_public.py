@@ -15,6 +15,7 @@ from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec, r
 
 from jaxinfer import _inputs
 from jaxinfer._numerics import shards
+from jaxinfer._plain import compiled_whole
 
 
 def _spec(x: Array) -> PartitionSpec:
@@ -92,7 +93,7 @@ def on_any_mesh[**P, R](function: Callable[P, R], *, per_item: bool = True) -> C
         with use_abstract_mesh(mesh):
             return jax.tree.map(restore, results)
 
-    return wrapped
+    return compiled_whole(function, wrapped)
 
 
 def pooling[**P, R](function: Callable[P, R]) -> Callable[P, R]:

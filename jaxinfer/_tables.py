@@ -14,13 +14,15 @@ from jaxinfer import _inputs
 from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.rows import rough_mean
-from jaxinfer._numerics.shards import is_remote
-from jaxinfer._numerics.small import dot
+from jaxinfer._numerics.small import rows_times
+from jaxinfer._numerics.values import assume, were_narrowed
 from jaxinfer._streams import Stream, example, fold
 from jaxinfer.constraints import declared, nonnegative, with_fields
 
 # A column of wide numbers is shifted before it is rounded to float32, if it lies this many ranges from zero.
 DISTANT = 16
+# `project` centres so many entries at a time.
+PROJECTED = 2**22
 
 
 class Table(NamedTuple):
@@ -106,6 +108,10 @@ def accept(
     ignored = ("sample_weight", "y") if labels else ("sample_weight",)
     dtype = _inputs.common_float(values, {name: a for name, a in arrays.items() if name not in ignored})
     x, shift = as_matrix("x", arrays.pop("x"), features), None
+    if were_narrowed() and origin is None:
+        _inputs.check_variation("x", x)
+    elif were_narrowed():
+        assume(lambda x: _inputs.are_near_zero(x, DISTANT), x)
     if dtype == np.float32 and x.dtype != dtype and x.dtype.itemsize >= 4 and not _inputs.is_traced(x):
         if isinstance(origin, str):
             shift = _shift_for(np.asarray(x))
@@ -127,7 +133,7 @@ def accept(
     if (weights := arrays["sample_weight"]) is not None:
         _inputs.check_shape("sample_weight", weights, (len(x),))
         nonnegative.check("sample_weight", weights)
-        if not _inputs.is_traced(weights) and not np.any(np.asarray(weights)):
+        if _inputs.first_fault(lambda _, w: ~w.any(), weights) is not None:
             raise ValueError("sample_weight must have a positive entry, but all are zero")
     return Table(_inputs.cast(x, dtype), shift, arrays["y"], weights), {name: arrays[name] for name in others}  # type: ignore[arg-type]
 
@@ -177,10 +183,14 @@ def accept_latents[Model](
     return params, latents
 
 
-def project(x: Array, mean: Array, matrix: Array) -> Array:
-    """`(x - mean) @ matrix`; NaN for a row that is not finite."""
-    result = Blocks.of(*x.shape).each(lambda block: dot(block - mean, matrix), x)
-    return jnp.where(jnp.isinf(result), jnp.nan, result)
+def project(x: Array, mean: Array | float, matrix: Array, offset: Array | float = 0.0) -> Array:
+    """`offset + (x - mean) @ matrix`; NaN for a row that is not finite."""
+
+    def block(x: Array) -> Array:
+        result = offset + rows_times(x - mean, matrix)
+        return jnp.where(jnp.isinf(result), jnp.nan, result)
+
+    return Blocks.of_at_most(len(x), max(PROJECTED // x.shape[1], 1)).each(block, x)
 
 
 def as_components(num_components: Any, table: Table) -> int:
@@ -231,10 +241,9 @@ def weighted_sum(values: Array, weights: Array | None) -> Array:
 
 def check_finite(**arrays: Any) -> None:
     for name, x in arrays.items():
-        if x is not None and not _inputs.is_traced(x) and not (finite := np.isfinite(np.asarray(x))).all():
-            where = np.argwhere(~finite)[0]
+        if x is not None and (where := _inputs.first_fault(lambda xp, x: ~xp.isfinite(x), x)) is not None:
             place = ", ".join(f"{axis} {i}" for axis, i in zip(("row", "column"), where, strict=False))
-            if np.isnan(np.asarray(x)[tuple(where)]):
+            if np.isnan(np.asarray(x)[where]):
                 raise ValueError(f"{name} is NaN at {place}; this model takes no missing values, so drop or fill them")
             raise ValueError(f"{name} must be finite, but is infinite in {x.dtype} at {place}")
 
@@ -258,9 +267,7 @@ def explain(result: Any, table: Table | Stream, missing: bool = False, cause: st
 
 def flagged(labels: Array) -> Any:
     """NaN if any concrete label is -1, which stands for it among integers."""
-    if _inputs.is_traced(labels):
-        return labels
-    return np.where((labels if is_remote(labels) else np.asarray(labels)).min() < 0, np.nan, 0)
+    return np.float32(0 if _inputs.first_fault(lambda _, labels: labels < 0, labels) is None else np.nan)
 
 
 def explained(result: Array, table: Table | Stream, missing: bool = False, cause: str | None = None) -> Array:

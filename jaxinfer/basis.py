@@ -12,7 +12,7 @@ from jax import Array
 
 from jaxinfer import _inputs, _tables
 from jaxinfer._numerics.compile import compiled
-from jaxinfer._numerics.small import reduce_terms
+from jaxinfer._numerics.small import reduce_terms, rows_times, stored
 from jaxinfer._public import on_any_mesh
 from jaxinfer.constraints import positive, real
 
@@ -103,6 +103,6 @@ def fourier(x: Any, frequencies: Any) -> Array:
 
 @compiled()
 def _fourier(x: Array, frequencies: Array) -> Array:
-    cycles = x @ frequencies.T
-    angles = 2 * jnp.pi * (cycles - jnp.round(cycles))
-    return jnp.concatenate([jnp.sin(angles), jnp.cos(angles)], 1)
+    cycles = rows_times(x, frequencies.T)
+    angles = stored(2 * jnp.pi * (cycles - jnp.round(cycles))).ravel()  # flat, which XLA vectorises
+    return jnp.concatenate([stored(wave(angles)).reshape(cycles.shape) for wave in (jnp.sin, jnp.cos)], 1)

@@ -15,11 +15,12 @@ from collections.abc import Callable, Iterable, Iterator
 from typing import Any, Self, dataclass_transform
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer import _charts, _printing
 from jaxinfer._numerics.factor import INDEFINITE
-from jaxinfer._numerics.shards import is_hidden
+from jaxinfer._numerics.values import assume, is_hidden
 
 __all__ = [
     "Constraint",
@@ -38,6 +39,8 @@ __all__ = [
 
 # Probabilities may miss a sum of one by this much, which lets a finite difference move one entry.
 SIMPLEX_SLACK = 2e-3
+# So may the two halves of a correlation matrix differ. Only the symmetric part is ever used.
+ASYMMETRY = 0.05
 
 
 @dataclasses.dataclass(frozen=True)
@@ -48,15 +51,18 @@ class Constraint:
         description: Completes the sentence "x must be ...".
         fault: Says what is wrong with a finite array, or returns `None`. Leading axes are a batch.
         chart: The coordinates in which `minimize` and `unconstrain` move the values; `None` if they do not.
+        screen: Of a finite traced array, true only where there is no fault. Plain calls then check in compiled code.
     """
 
     description: str
     fault: Callable[[np.ndarray], str | None] = dataclasses.field(repr=False)
     chart: _charts.Chart | None = dataclasses.field(default=_charts.Chart(), repr=False)
+    screen: Callable[[jax.Array], Any] | None = dataclasses.field(default=None, repr=False)
 
     def check(self, name: str, value: Any) -> None:
         """Raise `ValueError` if `value` is concrete and invalid."""
-        if is_hidden(value):
+        screen = self.screen
+        if (screen and assume(lambda x: jnp.isfinite(x) & screen(x), value)) or is_hidden(value):
             return
         value = np.asarray(value)
         if not np.isfinite(value).all():
@@ -76,11 +82,18 @@ def _covariance_fault(cov: np.ndarray) -> str | None:
     if ((scale == 0) & (cov != 0)).any():
         return "it has a covariance with a coordinate of zero variance"
     correlation = cov / np.where(scale > 0, scale, 1)
-    # Lenient, so that a finite difference may move one entry; only the symmetric part is ever used.
-    if np.abs(correlation - correlation.mT).max() > 0.05:
+    if np.abs(correlation - correlation.mT).max() > ASYMMETRY:
         return "it is not symmetric (pass the covariance itself, not a Cholesky factor)"
     lowest = np.linalg.eigvalsh(correlation + correlation.mT).min() / 2
     return f"its correlation matrix has the eigenvalue {lowest:.3g}" if lowest < -INDEFINITE / 4 else None
+
+
+def _covariance_screen(cov: jax.Array) -> jax.Array:
+    spread, eye = jnp.sqrt(jnp.diagonal(cov, axis1=-2, axis2=-1)), np.eye(cov.shape[-1], dtype=cov.dtype)
+    scale = spread[..., None] * spread[..., None, :]
+    correlation = cov / jnp.where(cov == 0, 1, scale)
+    lower = jax.lax.linalg.cholesky(correlation + INDEFINITE / 8 * eye)
+    return (jnp.abs(correlation - correlation.mT) < ASYMMETRY / 2) & jnp.isfinite(lower)
 
 
 def _definite_fault(cov: np.ndarray) -> str | None:
@@ -105,26 +118,37 @@ def _simplex_fault(probs: np.ndarray) -> str | None:
     return fault
 
 
-real = Constraint("real", lambda _: None)
-positive = Constraint("positive", lambda x: None if x.min() > 0 else f"it holds {x.min():.6g}", _charts.Log())
-nonnegative = Constraint("non-negative", lambda x: None if x.min() >= 0 else f"it holds {x.min():.6g}", _charts.Log())
+def _simplex_screen(probs: jax.Array) -> jax.Array:
+    return (probs >= 0) & (jnp.abs(probs.sum(-1, keepdims=True) - 1) < 0.9 * SIMPLEX_SLACK)
+
+
+def _bounded(description: str, holds: Callable[[Any], Any], chart: _charts.Chart | None) -> Constraint:
+    """From a test of each entry."""
+    return Constraint(
+        description, lambda x: None if holds(x).all() else f"it holds {x[~holds(x)].min():.6g}", chart, holds
+    )
+
+
+real = Constraint("real", lambda _: None, screen=lambda _: True)
+positive = _bounded("positive", lambda x: x > 0, _charts.Log())
+nonnegative = _bounded("non-negative", lambda x: x >= 0, _charts.Log())
 positive_definite = Constraint("symmetric positive definite", _definite_fault, _charts.LogCholesky())
-positive_semidefinite = Constraint("symmetric positive semi-definite", _covariance_fault, _charts.LogCholesky())
-simplex = Constraint("probabilities that sum to one along the last axis", _simplex_fault, _charts.LogOdds())
+positive_semidefinite = Constraint(
+    "symmetric positive semi-definite", _covariance_fault, _charts.LogCholesky(), _covariance_screen
+)
+simplex = Constraint(
+    "probabilities that sum to one along the last axis", _simplex_fault, _charts.LogOdds(), _simplex_screen
+)
 # For an array that is no parameter, such as the point about which a predictor is written. It is always frozen.
-fixed = Constraint("real", lambda _: None, None)
+fixed = dataclasses.replace(real, chart=None)
 
 
 def interval(low: float, high: float) -> Constraint:
     """Values strictly between two finite bounds, such as `interval(-1, 1)` for a stable autoregression."""
     if not -np.inf < low < high < np.inf:
         raise ValueError(f"low and high must be finite, and low the smaller, but got {low} and {high}")
-
-    def fault(x: np.ndarray) -> str | None:
-        outside = x[(x <= low) | (x >= high)]
-        return f"it holds {outside[0]:.6g}" if outside.size else None
-
-    return Constraint(f"strictly between {low:g} and {high:g}", fault, _charts.Logit(float(low), float(high)))
+    chart = _charts.Logit(float(low), float(high))
+    return _bounded(f"strictly between {low:g} and {high:g}", lambda x: (x > low) & (x < high), chart)
 
 
 def field(*, constraint: Constraint = real, static: bool = False, default: Any = dataclasses.MISSING) -> Any:

@@ -14,7 +14,7 @@ from jax import Array
 
 from jaxinfer import _inputs, _predictor, _tables
 from jaxinfer._fitting import Fit, closed_form
-from jaxinfer._numerics import least_squares
+from jaxinfer._numerics import draws, least_squares
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import safe_sqrt
 from jaxinfer._predictor import Predictor, StandardErrors, required
@@ -167,7 +167,7 @@ def standard_errors(
     params, table = _accept(params, x, required("y", y), sample_weight)
     result, freedom = _standard_errors(params, table, _inputs.as_flag("intercept", intercept))
     _tables.explain(freedom, table)
-    if not _inputs.is_traced(freedom) and freedom <= 0:
+    if _inputs.first_fault(lambda _, n: n <= 0, freedom) is not None:
         raise ValueError("standard errors need more rows than independent weights and intercept, but the fit is exact")
     _tables.explain(result.weights, table)
     return result
@@ -195,7 +195,7 @@ def sample(key: Array, params: Params, x: Any) -> Array:
 @compiled()
 def _sample(key: Array, params: Params, table: Table) -> Array:
     mean = _predictor.scores(params, table)
-    return mean + jnp.sqrt(params.noise_variance) * jax.random.normal(key, mean.shape, mean.dtype)
+    return mean + jnp.sqrt(params.noise_variance) * draws.normal(key, mean.shape, mean.dtype)
 
 
 def num_params(params: Params) -> int:

@@ -15,7 +15,7 @@ from jax import Array, lax
 
 from jaxinfer import _charts, _inputs, _tables
 from jaxinfer._fitting import Fit, Update, closed_form, iterate, schedule, with_result
-from jaxinfer._numerics import spectrum
+from jaxinfer._numerics import small, spectrum
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import reciprocal, safe_sqrt
 from jaxinfer._numerics.rows import Rows
@@ -199,7 +199,9 @@ def reconstruct(params: Params, scores: Any, *, whiten: bool = False) -> Array:
 
 @compiled("whiten")
 def _reconstruct(params: Params, scores: Array, whiten: bool) -> Array:
-    return params.mean + (scores * (safe_sqrt(params.explained_variance) if whiten else 1)) @ params.components
+    return params.mean + small.rows_times(
+        scores * (safe_sqrt(params.explained_variance) if whiten else 1), params.components
+    )
 
 
 def num_params(params: Params) -> int:

@@ -170,8 +170,8 @@ def factor_analysis(rng: np.random.Generator, size: Size) -> Iterator[Case]:
     )
     peers = {"scikit-learn": lambda: FactorAnalysis(count, max_iter=5, tol=0).fit(x).components_}
     yield fitted("fit_em, 5 steps", functools.partial(m.fit_em, max_iters=5, tol=0), (p, x), peers)
-    peers = {"scikit-learn, no gaps": lambda: FactorAnalysis(count).fit(np.float64(x)).components_}
-    yield fitted("fit, 10% missing", lambda x: m.fit(x, count), (gappy,), peers)
+    peers = {"scikit-learn, no gaps": lambda: FactorAnalysis(count).fit(np.float64(x[:5000])).components_}
+    yield fitted("fit, 10% missing, at most 5,000 rows", lambda x: m.fit(x, count), (gappy[:5000],), peers)
 
 
 def ica(rng: np.random.Generator, size: Size) -> Iterator[Case]:

@@ -51,7 +51,8 @@ def lgssm(rng: np.random.Generator, size: Size) -> Iterator[Case]:
     )
     yield Case("filter, float64", filtered, (wide, np.float64(y)), peers)
     varying = p.replace(transition_matrix=single(p.transition_matrix * rng.uniform(0.8, 1, (length, 1, 1))))
-    peers = {"statsmodels": means(bind(varying, y)), "dynamax": Jax(by_dynamax)}
+    entering = Jax(lambda p, y: by_dynamax(p.replace(transition_matrix=jnp.roll(p.transition_matrix, 1, 0)), y))
+    peers = {"statsmodels": means(bind(varying, y)), "dynamax": entering}
     yield Case("filter, varying in time", filtered, (varying, y), peers)
     gappy = with_gaps(rng, y)
     yield Case("filter, 10% missing", filtered, (p, gappy), {"statsmodels": means(bind(p, gappy))})
@@ -113,11 +114,11 @@ def lgssm(rng: np.random.Generator, size: Size) -> Iterator[Case]:
     few = y[:1000]
 
     def dynamic_factors() -> Any:
-        options = {"factor_multiplicities": states, "idiosyncratic_ar1": False}
+        options = {"factor_multiplicities": 2, "idiosyncratic_ar1": False}
         return tsa.DynamicFactorMQ(np.float64(few), **options).fit(disp=False).params
 
-    peers = {"statsmodels, one start": dynamic_factors} if features >= states else {}
-    yield fitted("fit, at most 1,000 steps", lambda y: m.fit(KEY, y, states), (few,), peers)
+    peers = {"statsmodels, one start": dynamic_factors} if features > 1 else {}
+    yield fitted("fit, 2 states, at most 1,000 steps", lambda y: m.fit(KEY, y, 2), (few,), peers)
 
 
 def hmm(rng: np.random.Generator, size: Size) -> Iterator[Case]:
@@ -189,14 +190,14 @@ def hmm(rng: np.random.Generator, size: Size) -> Iterator[Case]:
     yield Case(
         "initial_belief", m.initial_belief, (p,), {"textbook JAX": Jax(lambda p: jnp.frexp(p.initial_probs))}, False
     )
-    few = y[:5000]
+    few = y[:2000]
 
     def restarts() -> Any:
         options = {"covariance_type": "full", "n_iter": 200, "implementation": "scaling"}
         return min(-GaussianHMM(states, random_state=i, **options).fit(few).monitor_.history[-1] for i in range(10))
 
     fit = functools.partial(m.fit, KEY, num_states=states, num_restarts=10)
-    yield fitted("fit, 10 starts, at most 5,000 steps", fit, (few,), {"hmmlearn": restarts})
+    yield fitted("fit, 10 starts, at most 2,000 steps", fit, (few,), {"hmmlearn": restarts})
 
 
 def markov(rng: np.random.Generator, size: Size) -> Iterator[Case]:
@@ -240,15 +241,16 @@ def ar(rng: np.random.Generator, size: Size) -> Iterator[Case]:
     p = single(m.Params(0.8 / order * turns, rng.normal(size=features), covariances(rng, features)))
     y, wide = np.asarray(m.sample(KEY, p, length)), jax.tree.map(np.float64, p)
     model = VARProcess(wide.coefficients, wide.offset, wide.noise_cov, _params_info={"k_trend": 1})
+    model.exog, model.trend, model.n_totobs = None, "c", length
 
     def log_prob() -> float:
         lags = sum(y[order - 1 - i : length - 1 - i] @ matrix.T for i, matrix in enumerate(p.coefficients))
         return _normal_scores(y[order:] - lags - p.offset, p.noise_cov)
 
     yield Case("log_prob", m.log_prob, (p, y), {"SciPy": log_prob})
-    gappy, space = with_gaps(rng, y), jax.device_get(m.to_lgssm(p))
+    gappy, space = with_gaps(rng, y[:5000]), jax.device_get(m.to_lgssm(p))
     yield Case(
-        "log_likelihood, 10% missing",
+        "log_likelihood, 10% missing, at most 5,000 steps",
         m.log_likelihood,
         (p, gappy),
         {"statsmodels": lgssm_peers.bind(space, gappy).loglike},
@@ -260,7 +262,7 @@ def ar(rng: np.random.Generator, size: Size) -> Iterator[Case]:
         "sample", lambda key, p: m.sample(key, p, length), (p,), {"statsmodels": lambda: model.simulate_var(length)}
     )
     yield Case("is_stable", m.is_stable, (p,), {"statsmodels": model.is_stable})
-    law = {"statsmodels": lambda: (model.mean(), model.acf(0))}
+    law = {"statsmodels": lambda: (model.mean(), model.acf())}
     yield Case("stationary_distribution", m.stationary_distribution, (p,), law)
     yield Case("to_lgssm", m.to_lgssm, (p,), law, False)
 
@@ -268,7 +270,9 @@ def ar(rng: np.random.Generator, size: Size) -> Iterator[Case]:
         return [lgssm_peers.bind(space, gappy).smooth(smoother_output=3 | 16).smoothed_state for _ in range(5)]
 
     fit = functools.partial(m.fit_em, max_iters=5, tol=0)
-    yield fitted("fit_em, 5 steps, 10% missing", fit, (p, gappy), {"statsmodels, E steps only": steps})
+    yield fitted(
+        "fit_em, 5 iterations, 10% missing, at most 5,000 steps", fit, (p, gappy), {"statsmodels, E steps only": steps}
+    )
 
 
 MODELS = (lgssm, hmm, markov, ar)

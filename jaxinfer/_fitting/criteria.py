@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs
+from jaxinfer._public import on_any_mesh
 from jaxinfer.constraints import nonnegative, positive
 
 
@@ -17,6 +18,7 @@ def _accept(log_likelihood: Any, **counts: Any) -> list[Any]:
     return [_inputs.cast(x, dtype) for x in arrays.values()]
 
 
+@on_any_mesh
 def aic(log_likelihood: Any, num_params: Any) -> Array:
     """Akaike's criterion, `2 * num_params - 2 * log_likelihood`. The arguments broadcast.
 
@@ -28,6 +30,7 @@ def aic(log_likelihood: Any, num_params: Any) -> Array:
     return jnp.asarray(2 * (num_params - log_likelihood))
 
 
+@on_any_mesh
 def bic(log_likelihood: Any, num_params: Any, num_observations: Any) -> Array:
     """Schwarz's criterion, `num_params * log(num_observations) - 2 * log_likelihood`. The arguments broadcast.
 

@@ -15,6 +15,7 @@ from jaxinfer import _charts, _inputs
 from jaxinfer._fitting import curvature
 from jaxinfer._fitting.free import Constrain
 from jaxinfer._fitting.objective import Data, Objective, prepare
+from jaxinfer._numerics import draws
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import safe_sqrt
 from jaxinfer._numerics.implicit import differentiated_as
@@ -64,7 +65,7 @@ def _cov(found: Laplace) -> Array:
 @compiled("count")
 def _sample(key: Array, found: Laplace, count: int) -> Any:
     center, unravel = ravel_pytree(found._constrain._each("free"))
-    change = jax.random.normal(key, (count, len(center)), center.dtype) @ found._root.T
+    change = draws.normal(key, (count, len(center)), center.dtype) @ found._root.T
     # Near a boundary the standard error of a logarithm is in the thousands, and its exponential would mean nothing.
     far = (ravel_pytree(found._constrain._each("kinds"))[0] == _charts.LOGARITHMIC) & (jnp.abs(change) > BEND)
     change = jnp.where(far, jnp.sign(change) * (BEND + jnp.log1p(jnp.maximum(jnp.abs(change) - BEND, 0))), change)

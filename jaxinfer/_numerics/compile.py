@@ -7,6 +7,8 @@ from typing import Any
 import jax
 from jax.ad_checkpoint import checkpoint_name
 
+from jaxinfer._numerics.values import noting
+
 
 def compiled[**P, R](*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]:
     """`jax.jit` with full-precision matrix products, of which NVIDIA cards otherwise keep about three digits.
@@ -17,7 +19,7 @@ def compiled[**P, R](*static: str) -> Callable[[Callable[P, R]], Callable[P, R]]
     def decorate(function: Callable[P, R]) -> Callable[P, R]:
         @functools.wraps(function)
         def precise(*args: P.args, **kwargs: P.kwargs) -> R:
-            with jax.default_matmul_precision("highest"):
+            with jax.default_matmul_precision("highest"), noting(None):
                 return function(*args, **kwargs)
 
         return jax.jit(precise, static_argnames=static)

@@ -73,7 +73,7 @@ def assign(centers: Array, x: Array) -> tuple[Array, Array]:
 
     def block(x: Array) -> tuple[Array, Array]:
         labels = label(x)
-        return labels, ((x - take(centers, labels)) ** 2).sum(1)
+        return labels, small.row_sums((x - take(centers, labels)) ** 2)
 
     return blocks(x, centers).each(block, x)
 

@@ -19,24 +19,9 @@ from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 item_axes = jax.make_user_context(None)
 
 
-def is_hidden(x: Any) -> bool:
-    """Whether it is a tracer, or an array of which this process holds only a part."""
-    return isinstance(x, jax.core.Tracer) or (
-        isinstance(x, Array) and not (x.is_fully_addressable or x.is_fully_replicated)
-    )
-
-
 def spans_processes(tree: Any) -> bool:
     """Of concrete arrays."""
     return any(isinstance(x, Array) and not x.is_fully_addressable for x in jax.tree.leaves(tree))
-
-
-def is_remote(x: Any) -> bool:
-    """Whether it is an array that NumPy could read only by a copy from an accelerator or from several devices."""
-    if not isinstance(x, Array) or isinstance(x, jax.core.Tracer):
-        return False
-    devices: Any = x.sharding.device_set
-    return len(devices) > 1 or next(iter(devices)).platform != "cpu"
 
 
 def mesh_of(tree: Any) -> AbstractMesh | None:

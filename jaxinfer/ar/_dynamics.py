@@ -108,7 +108,7 @@ def stationary_distribution(params: Params, *, num_steps: int = 1) -> Gaussian:
         [2.] [4.]
     """
     law, stable = _stationary(accept_params(params)[0], _inputs.as_count("num_steps", num_steps))
-    if not _inputs.is_traced((stable, law)) and not stable:
+    if _inputs.first_fault(lambda _, stable, __: ~stable, stable, law.mean) is not None:
         raise ValueError(
             "params has no stationary distribution, because it is not stable: its companion matrix has an eigenvalue "
             "on or outside the unit circle. Model the differences of the series instead"

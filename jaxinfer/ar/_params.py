@@ -8,7 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer import _inputs
-from jaxinfer._numerics.shards import is_remote
+from jaxinfer._numerics.values import assume, is_remote
 from jaxinfer.constraints import Replaceable, declared, field, parameters, positive_semidefinite
 
 
@@ -107,6 +107,8 @@ def accept_data(y: Any, lengths: Any, size: int | None = None) -> tuple[Data, bo
     """Check converted data. Also says whether they have gaps, or `None` if that is known only at run time."""
     length = _inputs.sequence_shape("y", y, size)[1]
     data = Data(y, _inputs.as_lengths(lengths, y))
+    if assume(jnp.isfinite, y):
+        return data, False
     xp: Any = jnp if is_remote(y) or _inputs.is_traced(data) else np
     if xp is np and np.isfinite(y).all():
         return data, False

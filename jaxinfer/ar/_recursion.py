@@ -10,6 +10,7 @@ from jax import Array, lax
 
 from jaxinfer._numerics.factor import ROUNDINGS
 from jaxinfer._numerics.least_squares import precise_dot
+from jaxinfer._numerics.small import rows_times
 from jaxinfer.ar._params import Params
 
 
@@ -55,7 +56,7 @@ def residuals(params: Params, y: Array, ends: Array) -> Array:
 
     def subtract(errors: Array, lag: tuple[Array, Array]) -> tuple[Array, None]:
         start, matrix = lag
-        return errors - lax.dynamic_slice_in_dim(y, start, errors.shape[1], 1) @ matrix.T, None
+        return errors - rows_times(lax.dynamic_slice_in_dim(y, start, errors.shape[1], 1), matrix.T), None
 
     errors, _ = lax.scan(subtract, errors, (order - 1 - jnp.arange(order), params.coefficients))
     return jnp.where(jnp.arange(order, y.shape[1])[:, None] < ends[:, None, None], errors, 0)
@@ -74,7 +75,7 @@ def noise_log_density(cov: Array, errors: Array, counts: Array) -> Array:
     """Of `(B, T, D)` errors, which are zero but at `(B,)` counts of steps."""
     matrix = whitener(cov)
     normalizer = jnp.log(jnp.diag(matrix) * (2 * math.pi) ** -0.5).sum()
-    return counts.astype(cov.dtype) * normalizer - 0.5 * ((errors @ matrix.T) ** 2).sum((1, 2))
+    return counts.astype(cov.dtype) * normalizer - 0.5 * (rows_times(errors, matrix.T) ** 2).sum((1, 2))
 
 
 def respond(coefficients: Array, windows: Array, inputs: Array) -> Array:

@@ -85,7 +85,7 @@ def fit(
     else:
         result = _fit(table, given, intercept)
     _tables.explain(result.loss, table)
-    if prior_precision is None and not _inputs.is_traced(result.loss) and not np.asarray(result.params.weights).any():
+    if prior_precision is None and _inputs.first_fault(lambda _, w: ~w.any(), result.params.weights) is not None:
         _predictor.check_resolved(result.params.weights, table)
     return result
 

@@ -9,7 +9,7 @@ from jax import Array
 from jax.scipy.linalg import solve_triangular
 
 from jaxinfer import _inputs, _predictor, _tables, linear_regression
-from jaxinfer._numerics import shards
+from jaxinfer._numerics import draws, shards, small
 from jaxinfer._numerics.compile import compiled, qr
 from jaxinfer._predictor import Predictor, required
 from jaxinfer._public import on_any_mesh, pooling
@@ -176,4 +176,5 @@ def _sample(key: Array, params: Params, count: int) -> linear_regression.Params:
         offset = params.offset + step[:-size].sum()
         return linear_regression.Params(params.weights + step[-size:], offset, params.noise_variance, params.center)
 
-    return jax.vmap(model, 1)(solve_triangular(upper, jax.random.normal(key, (len(upper), count), upper.dtype)))
+    root = solve_triangular(upper, jnp.eye(len(upper), dtype=upper.dtype))
+    return jax.vmap(model)(small.rows_times(draws.normal(key, (count, len(upper)), upper.dtype), root.T))

@@ -1,5 +1,6 @@
 """Operations under which Gaussians stay Gaussian, and information measures."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import jax.numpy as jnp
@@ -124,14 +125,14 @@ def _select(g: Normal, chosen: np.ndarray) -> Any:
 
 
 @on_any_mesh
-def marginal(g: Normal, indices: Any) -> Normal:
+def marginal(g: Normal, indices: int | slice | Iterable[int]) -> Normal:
     """The law of the coordinates `indices`, in that order. They are static: integers, a slice or a mask."""
     (g,), _ = accept({"g": g})
     return _select(g, _as_indices(indices, g.mean.shape[-1]))
 
 
 @on_any_mesh
-def condition(g: Normal, indices: Any, values: Any) -> Gaussian:
+def condition(g: Normal, indices: int | slice | Iterable[int], values: Any) -> Gaussian:
     """The law of the other coordinates, in their order, given that those at `indices` equal `values`.
 
     `values` is `(..., len(indices))`, and a NaN in it is not conditioned on.

@@ -9,7 +9,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer._numerics import factor, small
+from jaxinfer._numerics import draws, factor, nearest, small
 from jaxinfer._numerics.arithmetic import log
 from jaxinfer._numerics.small import from_lanes, to_lanes
 from jaxinfer.distributions import _discrete, _gaussian, _gaussian_fit, _gaussian_rows
@@ -107,22 +107,20 @@ def refit(components: Components, summary: Any, frozen: frozenset[str] = frozens
 def draw(key: Array, components: Any, chosen: Array) -> Array:
     """A draw from each `chosen` component, of any distribution that has `.sample(key)`."""
     if isinstance(components, Categorical):
-        uniform = jax.random.uniform(key, chosen.shape, components.probs.dtype)
+        uniform = draws.uniform(key, chosen.shape, components.probs.dtype)
         return _discrete.search(_discrete.thresholds(components.probs), chosen, uniform)
     if isinstance(components, Poisson):
         return _discrete.draw_counts(key, components.rate[chosen])
     if isinstance(components, DiagonalGaussian):
         return _gaussian.draw(key, DiagonalGaussian(components.mean[chosen], components.variance[chosen]))
-    roots = from_lanes(factor.root(to_lanes(components.cov))) if isinstance(components, Gaussian) else None
-
-    def one(key: Array, index: Array) -> Array:
-        if roots is None:
-            return components.sample(key)[index]
-        return components.mean[index] + (roots[index] * jax.random.normal(key, roots.shape[-1:], roots.dtype)).sum(1)
-
+    if isinstance(components, Gaussian):
+        roots, mean = from_lanes(factor.root(to_lanes(components.cov))), components.mean
+        noise = draws.normal(key, (*chosen.shape, mean.shape[1]), mean.dtype)
+        columns = jnp.moveaxis(roots, -1, 0), jnp.moveaxis(noise, -1, 0)[..., None]
+        return mean[chosen] + small.reduce_terms(jnp.add, lambda column, z: nearest.take(column, chosen) * z, *columns)
     rows = jax.random.split(key, chosen.size), chosen.ravel()
-    draws = lax.map(lambda row: one(*row), rows, batch_size=min(chosen.size, 4096))
-    return draws.reshape(chosen.shape + draws.shape[1:])
+    found = lax.map(lambda row: components.sample(row[0])[row[1]], rows, batch_size=min(chosen.size, 4096))
+    return found.reshape(chosen.shape + found.shape[1:])
 
 
 def num_params(components: Components) -> int:

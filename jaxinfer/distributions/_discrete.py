@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array
 
 from jaxinfer import _inputs
+from jaxinfer._numerics import draws, small
 from jaxinfer._numerics.arithmetic import log
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._public import on_any_mesh
@@ -36,6 +37,7 @@ class Categorical(Replaceable):
         _inputs.check_broadcast(x=x.shape, probs=probs.shape[:-1])
         return _log_probability(probs, x)
 
+    @on_any_mesh
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> Array:
         """Symbols of shape `(*shape, *batch)`."""
         _inputs.check_key(key)
@@ -60,10 +62,12 @@ def as_pseudocount(value: Any) -> Any:
     return value
 
 
-def look_up(probs: Array, rows: Array, symbols: Array) -> Array:
+def look_up(probs: Array, rows: Array, symbols: Array, logs: bool = False) -> Array:
     """`probs[rows, symbols]`; one for a missing symbol, and NaN for one out of range or a negative probability."""
     edged = jnp.pad(jnp.where(probs < 0, jnp.nan, probs), [(0, 0), (1, 1)], constant_values=(1, jnp.nan))
-    return edged.at[rows, jnp.minimum(symbols, probs.shape[1]) + 1].get(mode="promise_in_bounds")
+    return (
+        (log(edged) if logs else edged).at[rows, jnp.minimum(symbols, probs.shape[1]) + 1].get(mode="promise_in_bounds")
+    )
 
 
 def _numbered(probs: Array) -> tuple[Array, Array]:
@@ -74,7 +78,7 @@ def _numbered(probs: Array) -> tuple[Array, Array]:
 
 @compiled()
 def _log_probability(probs: Array, x: Array) -> Array:
-    return log(look_up(*_numbered(probs), x))
+    return look_up(*_numbered(probs), x, logs=True)
 
 
 def pick(probs: Array, uniform: Array) -> Array:
@@ -101,7 +105,7 @@ def search(thresholds: Array, rows: Array, uniform: Array) -> Array:
 
 @compiled("shape")
 def _draw_symbols(key: Array, probs: Array, shape: tuple[int, ...]) -> Array:
-    return pick(probs, jax.random.uniform(key, shape + probs.shape[:-1], probs.dtype))
+    return pick(probs, draws.uniform(key, shape + probs.shape[:-1], probs.dtype))
 
 
 @parameters
@@ -136,6 +140,7 @@ class Poisson(Replaceable):
         check_counts("x", x)
         return _count_log_probability(arrays["rate"], x)
 
+    @on_any_mesh
     def sample(self, key: Array, shape: int | tuple[int, ...] = ()) -> Array:
         """Integer counts of shape `(*shape, *batch, D)`."""
         _inputs.check_key(key)
@@ -153,15 +158,10 @@ def _check_rate(rate: Array) -> tuple[tuple[int, ...], int]:
 
 def check_counts(name: str, x: Any, lengths: Any = None) -> None:
     """Refuse what is neither a count nor NaN. With `lengths`, `x` holds sequences, whose padding is not looked at."""
-    if _inputs.is_traced((x, lengths)):
-        return
-    x = np.asarray(x)
-    bad = (x < 0) | (x > np.floor(x))
-    if lengths is not None:
-        x, bad = _inputs.as_batch(x), _inputs.as_batch(bad)
-        bad = bad & (np.arange(x.shape[1]) < lengths[:, None])[..., None]
-    if bad.any():
-        raise ValueError(f"{name} must hold counts, whole numbers from 0, but holds {x[bad][0]:.6g}; NaN is missing")
+    x = x if lengths is not None or x.ndim < 4 else x.reshape(-1, x.shape[-1])
+    if place := _inputs.in_sequences(lambda xp, x: (x < 0) | (x > xp.floor(x)), x, lengths):
+        value = _inputs.as_batch(np.asarray(x))[place]
+        raise ValueError(f"{name} must hold counts, whole numbers from 0, but holds {value:.6g}; NaN is missing")
 
 
 def count_terms(rate: Array, x: Array) -> Array:
@@ -186,8 +186,10 @@ def count_constants(x: Array) -> Array:
 
 @compiled()
 def _count_log_probability(rate: Array, x: Array) -> Array:
+    rank = max(rate.ndim, x.ndim)
+    rate, x = (small.stored(jnp.moveaxis(jnp.array(a, ndmin=rank), -1, 0)) for a in (rate, x))  # for long last axes
     counts = jnp.where(jnp.isnan(x), 0, x)
-    return jnp.where(jnp.isnan(x), 0, count_terms(rate, counts) + count_constants(counts)).sum(-1)
+    return jnp.where(jnp.isnan(x), 0, count_terms(rate, counts) + count_constants(counts)).sum(0)
 
 
 @compiled("shape")
@@ -196,7 +198,7 @@ def draw_counts(key: Array, rate: Array, shape: tuple[int, ...] = ()) -> Array:
     # JAX's sampler tests candidates with the textbook density in float32, which distorts large counts. For those, the
     # expansion of a quantile around the normal one is good to a hundredth of a count.
     large, keys = rate > 1000, jax.random.split(key)
-    z = jax.random.normal(keys[0], shape + rate.shape, rate.dtype)
+    z = draws.normal(keys[0], shape + rate.shape, rate.dtype)
     excess = jnp.sqrt(rate) * z + (z**2 + 2) / 6 - z * (z**2 + 2) / (72 * jnp.sqrt(rate)) + rate % 1
     expanded = rate.astype(jnp.int32) + jnp.floor(excess).astype(jnp.int32)
     return jnp.where(large, expanded, jax.random.poisson(keys[1], jnp.where(large, 0, rate), z.shape, jnp.int32))

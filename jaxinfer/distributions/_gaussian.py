@@ -1,15 +1,15 @@
 """Multivariate normal distributions."""
 
+import math
 from typing import Any
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import check_broadcast
-from jaxinfer._numerics import factor
+from jaxinfer._numerics import draws, factor, small
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import from_lanes, to_lanes
 from jaxinfer._public import on_any_mesh
@@ -27,6 +27,7 @@ class _Normal(Replaceable):
         """The standard deviation of each coordinate, `(..., D)`."""
         return jnp.sqrt(jnp.asarray(self.variance))
 
+    @on_any_mesh
     def interval(self: Any, probability: Any = 0.95) -> tuple[Array, Array]:
         """The lower and upper ends of the central interval of each coordinate that has the given probability."""
         check_coverage(probability)
@@ -44,6 +45,7 @@ class _Normal(Replaceable):
         (g,), arrays = accept({"": self}, ("x",), x=x)
         return log_density(g, _inputs.as_points(arrays["x"], batch_shape(g), g.mean.shape[-1]))
 
+    @on_any_mesh
     def sample(self: Any, key: Array, shape: int | tuple[int, ...] = ()) -> Array:
         """Draws of shape `(*shape, *batch, D)`, differentiable in the parameters."""
         _inputs.check_key(key)
@@ -97,7 +99,7 @@ Normal = Gaussian | DiagonalGaussian
 
 
 def check_coverage(probability: Any) -> None:
-    if not _inputs.is_traced(probability) and not np.all((np.asarray(probability) > 0) & (np.asarray(probability) < 1)):
+    if _inputs.first_fault(lambda _, p: ~((p > 0) & (p < 1)), probability) is not None:
         raise ValueError(f"probability must be between 0 and 1, such as 0.95, but got {probability}")
 
 
@@ -130,6 +132,8 @@ def accept(normals: dict[str, Any], data: tuple[str, ...] = (), **others: Any) -
 
 def apply(matrix: Array, x: Array) -> Array:
     """`matrix @ x` for batches of each."""
+    if math.prod(matrix.shape[:-2]) == 1 and x.ndim >= matrix.ndim - 1:
+        return small.rows_times(x, matrix.reshape(matrix.shape[-2:]).T)
     return jnp.einsum("...ij,...j->...i", matrix, x)
 
 
@@ -149,7 +153,7 @@ def error_log_densities(error: Array, variance: Array, slack: Array) -> Array:
 
 
 def _independent_log_density(error: Array, variance: Array, slack: Array, present: Array | bool) -> Array:
-    return jnp.where(present, error_log_densities(error, variance, slack), 0).sum(-1)
+    return small.sum_along(jnp.where(present, error_log_densities(error, variance, slack), 0), -1)[..., 0]
 
 
 def _full_log_density(cov: Array, error: Array, size: Array, present: Array | bool) -> Array:
@@ -184,7 +188,7 @@ def log_density(g: Normal, x: Array, scale: Array | float = 0) -> Array:
 @compiled("shape")
 def draw(key: Array, g: Normal, shape: tuple[int, ...] = ()) -> Array:
     """`g.sample(key, shape)` without checks."""
-    noise = jax.random.normal(key, (*shape, *batch_shape(g), g.mean.shape[-1]), g.mean.dtype)
+    noise = draws.normal(key, (*shape, *batch_shape(g), g.mean.shape[-1]), g.mean.dtype)
     if isinstance(g, DiagonalGaussian):
         return g.mean + factor.safe_sqrt(g.variance) * noise
     return g.mean + apply(from_lanes(factor.root(to_lanes(g.cov))), noise)

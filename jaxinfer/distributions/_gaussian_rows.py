@@ -41,18 +41,20 @@ def _cutoff(cov: Array) -> float:
 def eliminate(cov: Array, errors: Array, observed: Array, floors: Array | None = None) -> Eliminated:
     """In the layout of `small`. Variances are raised to any `floors`; else they are zero or NaN if not positive."""
     index, marginal = small.index_like(len(cov), cov), lax.stop_gradient(small.diagonal(cov))
-    cutoff = _cutoff(cov)
+    cutoff, spread = _cutoff(cov), jnp.sqrt(marginal)
 
     def step(state: tuple[Array, Array], i: Array) -> tuple[tuple[Array, Array], Array]:
         errors, cov = state
-        variance, later = cov[i, i], (index > i) | ~observed
+        row, later = small.stored(cov[i]), (index > i) | ~observed
+        variance = row[i]
         if floors is None:
-            stray = (index >= i) & ~(jnp.abs(cov[i]) <= factor.INDEFINITE * jnp.sqrt(marginal) * jnp.sqrt(marginal[i]))
+            stray = (index >= i) & ~(jnp.abs(row) <= factor.INDEFINITE * spread * spread[i])
             variance = jnp.where(variance > cutoff * marginal[i], variance, jnp.where(stray.any(0), jnp.nan, 0))
         else:
             variance = jnp.maximum(variance, floors[i])
-        ratios = jnp.where(later, cov[i] * factor.reciprocal(variance, observed[i] & (variance != 0)), 0)[:, None]
-        return (errors - ratios * errors[i], cov - ratios * cov[i]), variance
+        inverse = small.stored(factor.reciprocal(variance, observed[i] & (variance != 0)))
+        ratios = small.stored(jnp.where(later, row * inverse, 0))[:, None]
+        return (errors - ratios * small.stored(errors[i]), cov - ratios * row), variance
 
     lanes = jnp.broadcast_shapes(cov.shape[2:], errors.shape[2:], observed.shape[1:])
     errors, cov = (jnp.broadcast_to(x, x.shape[:2] + lanes) for x in (errors, cov))

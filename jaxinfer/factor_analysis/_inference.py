@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs, _tables
-from jaxinfer._numerics import batching, small
+from jaxinfer._numerics import batching, draws, small
 from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._public import on_any_mesh, pooling
@@ -17,6 +17,9 @@ from jaxinfer.factor_analysis import _posterior
 from jaxinfer.factor_analysis._params import Params, accept
 from jaxinfer.factor_analysis._posterior import Posterior, Shared
 
+# Up to this many features, one product with the posteriors of unit rows is the faster way.
+NARROW = 32
+
 
 def _for_each(read: Callable[[Posterior, Array], Any], params: Params, x: Array) -> Any:
     """Join `read(posterior, rows)` over blocks of rows."""
@@ -24,7 +27,12 @@ def _for_each(read: Callable[[Posterior, Array], Any], params: Params, x: Array)
 
     def whole() -> Any:
         shared, blocks = Shared.of(loadings, noise), Blocks.of(len(x), _posterior.entries(loadings, False))
-        return blocks.each(lambda x: read(shared.posterior((x - params.mean).T), x), x)
+        if not loadings.size <= len(loadings) ** 2 <= min(len(x), NARROW**2):
+            return blocks.each(lambda x: read(shared.posterior((x - params.mean).T), x), x)
+        # The posterior is linear in a row.
+        unit = shared.posterior(jnp.eye(len(loadings), dtype=x.dtype))
+        means, errors = (_tables.project(x, params.mean, matrix.T).T for matrix in unit[:2])
+        return read(unit._replace(means=means, errors=errors), x)
 
     def with_gaps() -> Any:
         blocks = Blocks.of(len(x), _posterior.entries(loadings, True))
@@ -113,6 +121,8 @@ def sample(key: Array, params: Params, num_samples: int) -> tuple[Array, Array]:
 
 @compiled("count")
 def _sample(key: Array, params: Params, count: int) -> tuple[Array, Array]:
-    size, dtype = len(params.mean), params.mean.dtype
-    noise, drawn = jnp.split(jax.random.normal(key, (count, sum(params.loadings.shape)), dtype), [size], 1)
-    return drawn, params.mean + (drawn @ params.loadings.T + jnp.sqrt(params.noise_variance) * noise)
+    keys, dtype = jax.random.split(key), params.mean.dtype
+    drawn, noise = (
+        draws.normal(k, (count, size), dtype) for k, size in zip(keys, params.loadings.T.shape, strict=True)
+    )
+    return drawn, params.mean + (small.rows_times(drawn, params.loadings.T) + jnp.sqrt(params.noise_variance) * noise)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs, _tables
-from jaxinfer._numerics import small
+from jaxinfer._numerics import draws, small
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer._streams import Stream
@@ -23,7 +23,7 @@ from jaxinfer.gmm._passes import posterior
 def explained(result: Array, params: Params, table: Table | Stream, missing: bool = True) -> Array:
     """`result`, or the cause of any NaN in it as an error."""
     cause = "a row of x has no density under any component: its distances overflow, or a variance is zero"
-    return result if _inputs.is_traced(params) else _tables.explained(result, table, missing, cause)
+    return _tables.explained(result, table, missing, cause) if _inputs.gave_nan(result, params) else result
 
 
 @compiled()
@@ -124,5 +124,5 @@ def sample(key: Array, params: Params, num_samples: int) -> tuple[Array, Array]:
 @compiled("count")
 def _sample(key: Array, params: Params, count: int) -> tuple[Array, Array]:
     keys = jax.random.split(key)
-    labels = pick(params.weights, jax.random.uniform(keys[0], (count,), params.weights.dtype))
+    labels = pick(params.weights, draws.uniform(keys[0], (count,), params.weights.dtype))
     return labels, _components.draw(keys[1], params.components, labels)

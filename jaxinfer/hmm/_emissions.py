@@ -97,14 +97,11 @@ def check_data(name: str, emission: Any, y: Any, lengths: Any, states: int) -> t
 
 
 def _check_log_likelihoods(name: str, y: Any, lengths: Any) -> None:
-    if _inputs.is_traced((y, lengths)) or np.asarray(y).max() < np.inf:
-        return
-    y = _inputs.as_batch(np.asarray(y))
-    bad = ~(y < np.inf).all(-1) & ~np.isnan(y).all(-1)
-    if lengths is not None:
-        bad &= np.arange(y.shape[1]) < lengths[:, None]
-    if bad.any():
-        sequence, step = np.argwhere(bad)[0]
+    def faults(xp: Any, y: Any) -> Any:
+        return ~((y < np.inf).all(-1, keepdims=True) | xp.isnan(y).all(-1, keepdims=True))
+
+    if place := _inputs.in_sequences(faults, y, lengths):
+        (sequence, step, _), y = place, _inputs.as_batch(np.asarray(y))
         raise ValueError(
             f"{name} must hold log-likelihoods that are finite or -inf, or NaN for all states of a missing step, but "
             f"step {step} of sequence {sequence} is {y[sequence, step]}, with an infinite or NaN entry"

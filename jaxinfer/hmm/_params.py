@@ -84,9 +84,7 @@ def check_transitions(params: Params, length: int, lengths: Any = None) -> None:
         shapes = [(steps, *matrix.shape[1:]) for steps in (length - 1, length)]
         hint = f"; its first axis is time, and there are {length} steps"
         _inputs.check_shape("transition_matrix", matrix, *shapes, hint=hint)
-        if _inputs.is_traced((matrix, lengths)):
-            return
-        matrix = np.asarray(matrix)[: max(0, (length if lengths is None else int(np.max(lengths))) - 1)]
+        matrix = _inputs.steps_in_use(matrix, length, lengths, 1)
     simplex.check("transition_matrix", matrix)
 
 

@@ -8,7 +8,7 @@ from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._inputs import Method
-from jaxinfer._numerics import loops
+from jaxinfer._numerics import draws, loops
 from jaxinfer._numerics.arithmetic import log
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._public import on_any_mesh
@@ -118,14 +118,14 @@ def sample(key: Array, params: Params, num_steps: int, *, num_sequences: int | N
 @compiled("length", "batch")
 def _sample(key: Array, params: Params, length: int, batch: tuple[int, ...]) -> tuple[Array, Array]:
     keys, dtype = jax.random.split(key, 3), params.initial_probs.dtype
-    first = _discrete.pick(params.initial_probs, jax.random.uniform(keys[0], batch, dtype))
+    first = _discrete.pick(params.initial_probs, draws.uniform(keys[0], batch, dtype))
     thresholds = _discrete.thresholds(lax.stop_gradient(_params.transitions(params, length, length)))
 
     def step(state: Array, now: tuple[Array, Array]) -> tuple[Array, Array]:
         return _discrete.search(now[0], state, now[1]), state
 
     states = jnp.moveaxis(
-        loops.scan(step, first, (thresholds, jax.random.uniform(keys[1], (length, *batch), dtype)))[1], 0, -1
+        loops.scan(step, first, (thresholds, draws.uniform(keys[1], (length, *batch), dtype)))[1], 0, -1
     )
     return states, _components.draw(keys[2], params.emission, states)
 
@@ -148,7 +148,7 @@ def _sample_posterior(key: Array, params: Params, data: Data, method: Method) ->
     chain = lax.stop_gradient(_params.build(params, _params.prepare(params, data)))
     outputs = infer(frozenset({"log_filtered"}), method, chain)
     # The largest of log probabilities plus Gumbel noise is a draw.
-    scores = outputs["log_filtered"] + jax.random.gumbel(key, chain.table.shape, chain.table.dtype)
+    scores = outputs["log_filtered"] + draws.gumbel(key, chain.table.shape, chain.table.dtype)
     states = _backtrack.path(chain._replace(log_likelihoods=scores, likelihoods=None), method, maximize=False)
     states = jnp.where(jnp.isfinite(outputs["log_likelihood"])[:, None], states, -1)
     return _params.unbatch(params, data, states), outputs["log_likelihood"]

@@ -9,6 +9,7 @@ from jax import Array, lax
 from jax.scipy.linalg import solve_triangular
 
 from jaxinfer import _inputs, _tables
+from jaxinfer._numerics import draws, small
 from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled, qr
 from jaxinfer._numerics.factor import safe_sqrt
@@ -100,14 +101,14 @@ def reconstruct(params: Params, sources: Any) -> Array:
 
 @compiled()
 def _reconstruct(params: Params, sources: Array) -> Array:
-    return params.mean + sources @ params.mixing.T
+    return params.mean + small.rows_times(sources, params.mixing.T)
 
 
 def _accept_square(params: Params, x: Any, sample_weight: Any = None) -> tuple[Params, Table]:
     params, table, _ = _tables.accept_params(params, Params, _AXES, x, sample_weight)
     if len(set(params.mixing.shape)) > 1:
         raise ValueError(f"mixing must be square for the rows to have a density, but has shape {params.mixing.shape}")
-    if not _inputs.is_traced(params.noise_variance) and np.any(params.noise_variance):
+    if params.noise_variance is not None and _inputs.first_fault(lambda _, v: v != 0, params.noise_variance):
         raise ValueError("noise_variance must be zero: with noise the density has no closed form")
     return params, table
 
@@ -148,7 +149,7 @@ def sample(key: Array, params: Params, num_samples: int) -> tuple[Array, Array]:
 def _sample(key: Array, params: Params, count: int) -> tuple[Array, Array]:
     keys, dtype = jax.random.split(key), params.mean.dtype
     sources = _sources.draw(keys[0], _heavy(params), count, dtype)
-    noise = safe_sqrt(_noise(params)) * jax.random.normal(keys[1], (count, len(params.mean)), dtype)
+    noise = safe_sqrt(_noise(params)) * draws.normal(keys[1], (count, len(params.mean)), dtype)
     return sources, _reconstruct(params, sources) + noise
 
 

@@ -10,6 +10,8 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
+from jaxinfer._numerics import draws, small
+
 SLOPE = math.pi / 2
 # The two Gaussians have the means `±MODE` and the variance `WIDTH`.
 MODE = (math.sqrt(1 + 4 * SLOPE**2) - 1) / (2 * SLOPE)
@@ -44,7 +46,9 @@ def slope(h: Array, variance: Array, heavy: Array) -> Array:
 def draw(key: Array, heavy: Array, count: int, dtype: jnp.dtype) -> Array:
     """`(count, M)` sources."""
     keys, shape = jax.random.split(key), (count, len(heavy))
-    uniform = jax.random.uniform(keys[0], shape, dtype, -1, 1)
-    size = -jnp.log(jnp.tan(math.pi / 4 * jnp.maximum(1 - jnp.abs(uniform), jnp.finfo(dtype).eps))) / SLOPE
-    light = MODE + math.sqrt(WIDTH) * jax.random.normal(keys[1], shape, dtype)
-    return jnp.where(uniform < 0, -1, 1) * jnp.where(heavy, size, light)
+    uniform = 2 * draws.uniform(keys[0], (math.prod(shape),), dtype) - 1
+    # A sine and a cosine take half the time of a tangent. The transform is of flat arrays, which XLA vectorises.
+    angle = math.pi / 4 * jnp.maximum(1 - jnp.abs(uniform), jnp.finfo(dtype).eps)
+    size = small.stored(jnp.log(jnp.cos(angle) / jnp.sin(angle)) / SLOPE).reshape(shape)
+    light = MODE + math.sqrt(WIDTH) * draws.normal(keys[1], shape, dtype)
+    return jnp.where(uniform.reshape(shape) < 0, -1, 1) * jnp.where(heavy, size, light)

@@ -21,6 +21,7 @@ from jaxinfer.lgssm._params import Params
 MOST_HALVINGS = 40
 
 
+@on_any_mesh
 def structural(
     *,
     observation_variance: Any,

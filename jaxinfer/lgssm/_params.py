@@ -101,9 +101,7 @@ def check_params(params: Params, length: int | None = None, longest: Any = None)
             unused = int(name.startswith("transition"))
             shapes = [(length - skip, *value.shape[1:]) for skip in (unused, 0)]
             _inputs.check_shape(name, value, *shapes, hint=f"; its first axis is time, and there are {length} steps")
-            if _inputs.is_traced((value, longest)):
-                continue
-            value = np.asarray(value)[: max(0, (length if longest is None else int(np.max(longest))) - unused)]
+            value = _inputs.steps_in_use(value, length, longest, unused)
         constraint.check(name, value)
 
 

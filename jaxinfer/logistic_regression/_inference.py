@@ -4,11 +4,12 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from jaxinfer import _inputs, _predictor, _tables
+from jaxinfer._numerics import draws, small
+from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled
-from jaxinfer._numerics.rows import BLOCK_ENTRIES
 from jaxinfer._predictor import required
 from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer._tables import Table
@@ -34,8 +35,8 @@ def predict(params: Params, x: Any) -> Array:
 
 @compiled()
 def _decide(scores: Array) -> Array:
-    choice = scores >= 0 if scores.ndim == 1 else scores.argmax(1)
-    return jnp.where(jnp.isnan(scores).reshape(len(scores), -1).any(1), -1, choice.astype(jnp.int32))
+    choice = scores >= 0 if scores.ndim == 1 else small.first_largest(small.stored(scores.T))
+    return jnp.where(jnp.isnan(small.row_sums(0 * scores.reshape(len(scores), -1))), -1, choice.astype(jnp.int32))
 
 
 @on_any_mesh
@@ -58,23 +59,24 @@ def predict_probs(params: Params | Posterior, x: Any) -> Array:
 def _probs(params: Params, table: Table) -> Array:
     scores = _predictor.scores(params, table)
     if scores.ndim == 2:
-        return jax.nn.softmax(scores)
-    return jnp.exp(_links.log_cdf(jnp.stack([-scores, scores], 1), params.link))
+        return jax.nn.softmax(small.stored(scores.T), 0).T
+    return small.stored(jnp.exp(_links.log_cdf(jnp.stack([-scores, scores]), params.link))).T
 
 
 @compiled()
 def _averaged_probs(params: Params, root: Array, table: Table) -> Array:
-    def row(arguments: tuple[Array, Array]) -> Array:
-        x, scores = arguments
-        spread = root[0] + jnp.tensordot(x, root[1:], 1)
-        if scores.ndim == 0:
-            return jnp.exp(_links.log_expected_cdf(jnp.stack([-scores, scores]), spread @ spread, params.link))
-        variances = ((spread[:, None] - spread) ** 2).sum(-1)
-        wins = _links.log_expected_cdf(scores[:, None] - scores, variances, params.link)
-        return jax.nn.softmax(-jax.nn.logsumexp(wins.T - wins, 1))
+    def block(x: Array, scores: Array) -> Array:
+        """With the rows on the last axis."""
+        spread = root[0][..., None] + jnp.tensordot(root[1:], x - _predictor.local_center(params, table), (0, 1))
+        if scores.ndim == 1:
+            both, variance = jnp.stack([-scores, scores]), small.stored((spread**2).sum(0))
+            return small.stored(jnp.exp(_links.log_expected_cdf(both, variance, params.link))).T
+        variances = small.stored(((spread[:, None] - spread) ** 2).sum(-2))
+        wins = _links.log_expected_cdf(scores.T[:, None] - scores.T, variances, params.link)
+        return jax.nn.softmax(-jax.nn.logsumexp(small.transpose(wins) - wins, 1), 0).T
 
-    rows = table.x - _predictor.local_center(params, table), _predictor.scores(params, table)
-    return lax.map(row, rows, batch_size=1 + BLOCK_ENTRIES // (columns_of(params) ** 2 * (32 + root.shape[-1])))
+    blocks = Blocks.of(len(table.x), columns_of(params) ** 2 * (32 + root.shape[-1]))
+    return blocks.each(block, table.x, _predictor.scores(params, table))
 
 
 @on_any_mesh
@@ -105,4 +107,4 @@ def sample(key: Array, params: Params | Posterior, x: Any) -> Array:
 
 @compiled()
 def _draw(key: Array, probs: Array) -> Array:
-    return _decide(jnp.log(probs) + jax.random.gumbel(key, probs.shape, probs.dtype))
+    return _decide(small.stored(jnp.log(probs.T) + draws.gumbel(key, probs.T.shape, probs.dtype)).T)

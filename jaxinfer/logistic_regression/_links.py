@@ -136,6 +136,6 @@ def log_expected_cdf(mean: Array, variance: Array, link: Link) -> Array:
     """The logarithm of the mean of the link's probability over a normal margin."""
     if link == "probit":
         return log_cdf(mean * lax.rsqrt(1 + variance), link)
-    variances, log_weights = (x.astype(mean.dtype) for x in _logistic_as_normals())
-    terms = log_cdf(mean[..., None] * lax.rsqrt(variances + variance[..., None]), "probit")
-    return jax.nn.logsumexp(log_weights + terms, -1)
+    variances, log_weights = (x.astype(mean.dtype).reshape(-1, *[1] * mean.ndim) for x in _logistic_as_normals())
+    terms = small.stored(log_cdf(mean * lax.rsqrt(variances + variance), "probit"))
+    return jax.nn.logsumexp(log_weights + terms, 0)

@@ -77,25 +77,23 @@ def check_link(link: Any, columns: int) -> None:
 def with_labels(table: Table, columns: int) -> Table:
     """The table with its labels checked and `(N,)`."""
     labels = _tables.as_vector("y", table.y)
-    if not _inputs.is_traced(labels):
-        y = np.asarray(labels)
-        low, high = y.min(), y.max()
-        signed = columns == 1 and low == -1
-        bad = np.abs(y) != 1 if signed else y != np.floor(y)
-        if bad.any() or not ((signed or low >= 0) and high < max(columns, 2)):
-            _tables.check_finite(y=y)
-            row = (bad if signed else bad | (y < 0) | (y >= max(columns, 2))).argmax()
-            expected = "0 and 1, or -1 and 1" if columns == 1 else f"from 0 to {columns - 1}"
-            hint = "; for more classes, fit with num_classes=" if columns == 1 and high > 1 else ""
-            raise ValueError(f"y must hold labels {expected}, but holds {y[row]:g} at row {row}{hint}")
+    if place := _inputs.first_fault(lambda xp, y: ~_are_valid(xp, y, columns), labels):
+        _tables.check_finite(y=labels)
+        expected = "0 and 1, or -1 and 1" if columns == 1 else f"from 0 to {columns - 1}"
+        hint = "; for more classes, fit with num_classes=" if columns == 1 and labels.max() > 1 else ""
+        raise ValueError(f"y must hold labels {expected}, but holds {labels[place]:g} at row {place[0]}{hint}")
     return table._replace(y=labels)
+
+
+def _are_valid(xp: Any, y: Array, columns: int) -> Array:
+    if columns == 1:
+        return (y == 1) | (y == xp.where((y == -1).any(), -1, 0))
+    return (y >= 0) & (y < columns) & (y == xp.floor(y))
 
 
 def classes(y: Array, columns: int) -> Array:
     """Labels from 0, and NaN for any that is invalid."""
-    if columns == 1:
-        return jnp.where((y == 1) | (y == jnp.where((y == -1).any(), -1, 0)), jnp.maximum(y, 0), jnp.nan)
-    return jnp.where((y >= 0) & (y < columns) & (y == jnp.floor(y)), y, jnp.nan)
+    return jnp.where(_are_valid(jnp, y, columns), jnp.maximum(y, 0), jnp.nan)
 
 
 def labelled_rows(table: Table, columns: int, intercept: bool) -> tuple[Rows, Array]:

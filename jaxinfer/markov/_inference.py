@@ -91,7 +91,7 @@ def perplexity(params: Params, symbols: Any, *, lengths: Any = None) -> Array:
         4.0
     """
     params, data = _accept(params, "symbols", symbols, lengths)
-    if data.lengths is not None and not _inputs.is_traced(data.lengths) and not data.lengths.any():
+    if data.lengths is not None and _inputs.first_fault(lambda _, n: ~n.any(), data.lengths) is not None:
         raise ValueError("symbols must not be empty for a perplexity, but every sequence has length 0")
     return _perplexity(params, data)
 
@@ -163,11 +163,12 @@ def sample(key: Array, params: Params, num_steps: int, *, num_sequences: int | N
 @compiled("length", "batch")
 def _sample(key: Array, params: Params, length: int, batch: int | None) -> Array:
     tree = as_tree(lax.stop_gradient(params))
+    draw = tree.sampler()
 
     def step(suffixes: Array, inputs: tuple[Array, Any]) -> tuple[Array, Array]:
         """`suffixes[i]` is the node of the last `i + 1` symbols."""
         longest, noise = inputs
-        symbol = tree.draw(suffixes[longest], noise)
+        symbol = draw(suffixes[longest], noise)
         return jnp.append(symbol + 1, tree.child(suffixes[:-1], symbol)), symbol
 
     def sequence(key: Array) -> Array:

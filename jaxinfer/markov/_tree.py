@@ -5,13 +5,14 @@ is the child of a node and the law that follows it.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer.distributions._discrete import pick
+from jaxinfer._numerics import draws
+from jaxinfer.distributions._discrete import pick, search, thresholds
 from jaxinfer.markov._params import Params, SparseTransitions, num_contexts
 
 # A draw from a sparse context reads this many entries at a time.
@@ -46,10 +47,12 @@ class Dense(NamedTuple):
         return [Factors(self.rows.ravel(), walk(self.child, self.depth, y, unroll=True)[1] - 1, used)]
 
     def noise(self, key: Array, shape: tuple[int, ...]) -> Array:
-        return jax.random.uniform(key, shape, self.rows.dtype)
+        return draws.uniform(key, shape, self.rows.dtype)
 
-    def draw(self, context: Array, noise: Array) -> Array:
-        return pick(self.probs(context), noise)
+    def sampler(self) -> Callable[[Array, Any], Array]:
+        """From a context and `noise` to the next symbol."""
+        limits = thresholds(self.rows)
+        return lambda context, noise: search(limits, self._row(context), noise)
 
     def _row(self, node: Array) -> Array:
         return jnp.minimum(node, len(self.rows) - 1)  # at order 0, all contexts but the empty one share the last row
@@ -91,10 +94,13 @@ class Sparse(NamedTuple):
 
     def noise(self, key: Array, shape: tuple[int, ...]) -> tuple[Array, Array]:
         first, second = jax.random.split(key)
-        uniforms = jax.random.uniform(first, (*shape, 2), self.initial_probs.dtype)
+        uniforms = draws.uniform(first, (*shape, 2), self.initial_probs.dtype)
         return uniforms, jax.random.randint(second, shape, 0, len(self.initial_probs), jnp.int32)
 
-    def draw(self, context: Array, noise: tuple[Array, Array]) -> Array:
+    def sampler(self) -> Callable[[Array, Any], Array]:
+        return self._draw
+
+    def _draw(self, context: Array, noise: tuple[Array, Array]) -> Array:
         """The law is a uniform floor plus an excess on the entries: choose the floor or a chunk, then within it."""
         (outer, inner), any_symbol = noise
         floor = self.table.unseen_probs[context]

@@ -7,7 +7,9 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer import _inputs, _tables
+from jaxinfer._numerics import draws
 from jaxinfer._numerics.compile import compiled
+from jaxinfer._numerics.small import row_sums, rows_times
 from jaxinfer._public import on_any_mesh
 from jaxinfer.score_matching._density import Density, accept, spoiled
 from jaxinfer.score_matching._losses import LogDensity
@@ -53,24 +55,27 @@ def _sample(key: Array, density: Density, params: Any, x: Array, length: int) ->
         def step(loop: tuple[_Chains, Array, Array], key: Array) -> tuple[tuple[_Chains, Array, Array], None]:
             (now, responses, moves), keys = loop, jax.random.split(key)
             noise, (draw, jitter) = (
-                jax.random.normal(keys[0], x.shape, dtype),
-                jax.random.uniform(keys[1], (2, count), dtype),
+                draws.normal(keys[0], x.shape, dtype),
+                draws.uniform(keys[1], (2, count), dtype),
             )
             # A size that varies at random frees a chain from a place that is too steep for the usual one.
-            width, slope = (now.size * (0.05 + 1.5 * jitter))[:, None], now.score @ shape
+            width, slope = (now.size * (0.05 + 1.5 * jitter))[:, None], rows_times(now.score, shape)
             move = width * (noise + width / 2 * slope)
-            proposal = now.x + move @ shape.T
+            proposal = now.x + rows_times(move, shape.T)
             value, score = evaluate(proposal)
-            back = noise + width / 2 * (slope + score @ shape)
+            new_slope = rows_times(score, shape)
+            back = noise + width / 2 * (slope + new_slope)
             # Far from the mode, rounding hides the change of the density. While nothing need be exact, slopes tell it.
-            rise, by_slopes = value - now.value, ((now.score + score) * (proposal - now.x)).sum(1) / 2
+            rise, by_slopes = value - now.value, row_sums((now.score + score) * (proposal - now.x)) / 2
             hidden = (index < SHAPING) & (jnp.abs(rise - by_slopes) < jnp.finfo(dtype).eps ** 0.5 * jnp.abs(now.value))
-            log_ratio = jnp.where(hidden, by_slopes, rise) + ((noise - back) * (noise + back)).sum(1) / 2
+            log_ratio = jnp.where(hidden, by_slopes, rise) + row_sums((noise - back) * (noise + back)) / 2
             chance = jnp.where(jnp.isfinite(log_ratio), jnp.exp(jnp.minimum(log_ratio, 0)), 0)
             taken = draw < chance
             new = (jnp.where(taken, a.T, b.T).T for a, b in zip((proposal, value, score), now, strict=False))
-            reach = jnp.linalg.norm(move, axis=1, keepdims=True)
-            response, move = (jnp.where(taken[:, None], v / reach, 0) for v in ((score - now.score) @ shape, move))
+            reach = jnp.sqrt(row_sums(move**2))[:, None]
+            response, move = (
+                jnp.where(taken[:, None], v / reach, 0) for v in (rows_times(score - now.score, shape), move)
+            )
             tuned = now.size * jnp.exp(rate * (jnp.where(index < SHAPING, chance, chance.mean()) - ACCEPTANCE))
             return (_Chains._make([*new, tuned]), responses + response.T @ response, moves + (move**2).sum(0)), None
 

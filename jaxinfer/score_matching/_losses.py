@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer import _inputs
+from jaxinfer._numerics import draws
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.laplacian import forward_laplacian
 from jaxinfer._numerics.row_sums import map_rows, sum_rows
@@ -63,10 +64,12 @@ class Loss:
         if self.method == "exact":
             return functools.partial(_exact, self.density), params, [x]
         if self.method == "sliced":
-            signs = jax.random.rademacher(key, (len(x), self.num_slices, x.shape[1]), x.dtype)
+            signs = jnp.where(draws.uniform(key, (len(x), self.num_slices, x.shape[1]), x.dtype) < 0.5, -1, 1).astype(
+                x.dtype
+            )
             return functools.partial(_along, self.density), params, [x, signs / self.num_slices**0.5]
         held = params, jnp.where(noise_std > 0, noise_std, jnp.nan)
-        return functools.partial(_denoising, self.density), held, [x, jax.random.normal(key, x.shape, x.dtype)]
+        return functools.partial(_denoising, self.density), held, [x, draws.normal(key, x.shape, x.dtype)]
 
     def __call__(self, params: Any, x: Array, weights: Array, key: Any = None, noise_std: Any = None) -> Array:
         term, held, rows = self._parts(params, x, key, noise_std)

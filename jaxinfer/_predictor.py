@@ -117,7 +117,7 @@ def local_center(params: Any, table: Table) -> Array:
 @compiled()
 def scores(params: Any, table: Table) -> Array:
     """The predictor for each row; NaN for one that is not finite."""
-    center = 0.0 if params.center is None else local_center(params, table)
+    center = None if params.center is None else local_center(params, table)
     return _tables.project(table.x, center, params.weights, params.offset)
 
 

@@ -14,7 +14,7 @@ from jaxinfer import _inputs
 from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.rows import rough_mean
-from jaxinfer._numerics.small import rows_times
+from jaxinfer._numerics.small import rows_times, stored
 from jaxinfer._numerics.values import assume, were_narrowed
 from jaxinfer._streams import Stream, example, fold
 from jaxinfer.constraints import declared, nonnegative, with_fields
@@ -183,14 +183,14 @@ def accept_latents[Model](
     return params, latents
 
 
-def project(x: Array, mean: Array | float, matrix: Array, offset: Array | float = 0.0) -> Array:
+def project(x: Array, mean: Array | None, matrix: Array, offset: Array | float = 0.0) -> Array:
     """`offset + (x - mean) @ matrix`; NaN for a row that is not finite."""
 
     def block(x: Array) -> Array:
-        result = offset + rows_times(x - mean, matrix)
-        return jnp.where(jnp.isinf(result), jnp.nan, result)
+        result = offset + rows_times(x, matrix, mean)
+        return stored(jnp.where(jnp.isinf(result), jnp.nan, result))
 
-    return Blocks.of_at_most(len(x), max(PROJECTED // x.shape[1], 1)).each(block, x)
+    return Blocks.of_about(len(x), max(PROJECTED // x.shape[1], 1)).each(block, x)
 
 
 def as_components(num_components: Any, table: Table) -> int:

@@ -10,7 +10,6 @@ from jax import Array, lax
 
 from jaxinfer import _inputs
 from jaxinfer._fitting.driver import Fit, Schedule, Update, iterate
-from jaxinfer._numerics.blocks import Blocks
 
 
 class Descent(NamedTuple):
@@ -33,7 +32,7 @@ def check_options(optimizer: Any, batch_size: Any, key: Any) -> int | None:
 
 def batch_rows(num_rows: int, batch_size: int) -> int:
     """The size of the fewest equal batches that hold all rows."""
-    return Blocks.of_at_most(num_rows, batch_size).size
+    return -(-num_rows // -(-num_rows // batch_size))
 
 
 @dataclasses.dataclass(frozen=True)

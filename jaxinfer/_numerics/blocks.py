@@ -17,6 +17,11 @@ ENTRIES, FEWEST_ROWS, MOST_ROWS = 2**19, 256, 2**15
 ACCELERATOR_BLOCKS = 64
 
 
+def aligned(size: int) -> int:
+    """A size that threads can share evenly, if it is large. XLA:CPU does not vectorise a loop that they cannot."""
+    return size if size < 1024 else -(-size // 64) * 64
+
+
 def at_once() -> int:
     """How many blocks the device works on at a time."""
     return 1 if device.is_cpu() else ACCELERATOR_BLOCKS
@@ -36,14 +41,15 @@ class Blocks:
     size: int
 
     @classmethod
-    def of_at_most(cls, total: int, limit: int) -> "Blocks":
-        count = -(-total // limit)
-        return cls(total, count, -(-total // count))
+    def of_about(cls, total: int, limit: int) -> "Blocks":
+        """The fewest blocks of about so many rows."""
+        size = min(aligned(-(-total // -(-total // limit))), total)
+        return cls(total, -(-total // size), size)
 
     @classmethod
     def of(cls, total: int, entries: int, least: int = 0) -> "Blocks":
         """For work that needs so many numbers for each row, and blocks of `least` rows."""
-        return cls.of_at_most(total, min(max(ENTRIES // entries, FEWEST_ROWS, least), MOST_ROWS))
+        return cls.of_about(total, min(max(ENTRIES // entries, FEWEST_ROWS, least), MOST_ROWS))
 
     def start(self, index: Array | int) -> Array:
         return jnp.minimum(index * self.size, self.total - self.size)
@@ -77,14 +83,14 @@ class Blocks:
 
     def _for(self, arrays: Any, joined: int = 1) -> "Blocks":
         """For the rows that one device holds, with so many blocks `joined` into one."""
-        return self.of_at_most(len(jax.tree.leaves(arrays)[0]), joined * self.size)
+        return self.of_about(len(jax.tree.leaves(arrays)[0]), joined * self.size)
 
     def _by_index(self, function: Callable[..., Any], weights: Array | None, *arrays: Any) -> Any:
         return lambda index: function(self.weights(index, weights, arrays[0].dtype), *self.take(index, arrays))
 
     def _sum(self, function: Callable[..., Any], weights: Array | None, *arrays: Any) -> Any:
         one = self._by_index(function, weights, *arrays)
-        groups = self.of_at_most(self.count, at_once())
+        groups = self.of_about(self.count, at_once())
 
         @jax.jit  # traced once, for the shapes and for the loop
         def group(index: Array | int) -> Any:

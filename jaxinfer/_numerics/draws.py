@@ -12,11 +12,14 @@ import jax
 import numpy as np
 from jax import Array, lax
 
+from jaxinfer._numerics.blocks import aligned
+
 
 def _flat(sampler: Callable[..., Array]) -> Callable[[Array, tuple[int, ...], Any], Array]:
     def draw(key: Array, shape: tuple[int, ...], dtype: Any) -> Array:
         key = jax.random.wrap_key_data(jax.random.bits(key, (2,), np.uint32), impl="philox4x32")
-        return lax.optimization_barrier(sampler(key, (math.prod(shape),), dtype)).reshape(shape)
+        size = math.prod(shape)
+        return lax.optimization_barrier(sampler(key, (aligned(size),), dtype))[:size].reshape(shape)
 
     return draw
 

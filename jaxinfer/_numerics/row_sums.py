@@ -35,7 +35,7 @@ def _blocks(function: Callable[..., Any], *rows: Array) -> Blocks:
     # Arrays of which each row has its own are those whose size has this prime factor.
     prime = 1009
     width = max([size // prime for size in sizes(prime) if size % prime == 0] + [math.prod(x.shape[1:]) for x in rows])
-    return Blocks.of_at_most(len(rows[0]), max(ENTRIES // width, FEWEST_ROWS))
+    return Blocks.of_about(len(rows[0]), max(ENTRIES // width, FEWEST_ROWS))
 
 
 def map_rows(function: Callable[..., Any], *rows: Array) -> Any:

@@ -119,7 +119,7 @@ class Rows:
 
     def _map(self, function: Callable[[Array, Array, Array], Any], scratch: int, least: int) -> Any:
         width = 1 + self.size + self.y.shape[1] + scratch
-        blocks = Blocks.of_at_most(len(self.y), max(min(BLOCK_ROWS, BLOCK_ENTRIES // width), least))
+        blocks = Blocks.of_about(len(self.y), max(min(BLOCK_ROWS, BLOCK_ENTRIES // width), least))
         count, size = blocks.count, blocks.size
         x_center, y_center = (0, 0) if self.centered else (self.x_center, self.y_center)
 

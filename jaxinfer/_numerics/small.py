@@ -105,13 +105,14 @@ def dot(a: Array, b: Array) -> Array:
     return lax.platform_dependent(a, b, cpu=cpu, default=others)
 
 
-def rows_times(x: Array, matrix: Array) -> Array:
-    """`x @ matrix` for many `(..., D)` rows. A small product is written out, and so fuses with the work around it."""
+def rows_times(x: Array, matrix: Array, center: Array | None = None) -> Array:
+    """`(x - center) @ matrix` for many `(..., D)` rows. A small product is written out, and so is one pass."""
+    product = dot(x if center is None else x - center, matrix)
     if not (device.is_cpu() and 0 < matrix.size <= WRITTEN_OUT and len(matrix) <= 32 and x.size >= 1024 * len(matrix)):
-        return dot(x, matrix)
-    columns = x[..., None] if matrix.ndim == 2 else x
-    terms = [lax.index_in_dim(columns, i, x.ndim - 1, False) * row for i, row in enumerate(matrix)]
-    return with_derivatives(functools.reduce(jnp.add, terms), dot(x, matrix))
+        return product
+    columns = [lax.index_in_dim(x, i, x.ndim - 1, keepdims=matrix.ndim == 2) for i in range(len(matrix))]
+    columns = columns if center is None else list(map(jnp.subtract, columns, center))
+    return with_derivatives(functools.reduce(jnp.add, map(jnp.multiply, columns, matrix)), product)
 
 
 def inner_products(a: Array, b: Array) -> Array:

@@ -35,7 +35,7 @@ def predict(params: Params, x: Any) -> Array:
 
 @compiled()
 def _decide(scores: Array) -> Array:
-    choice = scores >= 0 if scores.ndim == 1 else small.first_largest(small.stored(scores.T))
+    choice = scores >= 0 if scores.ndim == 1 else small.stored(small.first_largest(small.stored(scores.T)))
     return jnp.where(jnp.isnan(small.row_sums(0 * scores.reshape(len(scores), -1))), -1, choice.astype(jnp.int32))
 
 

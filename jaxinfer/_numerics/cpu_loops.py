@@ -25,7 +25,7 @@ TILE_BYTES = 96 * 1024
 LONG, STRIDE = 2048, 8
 
 
-def _one_kernel(function: Callable[..., Any], *args: Any) -> Any:
+def one_kernel(function: Callable[..., Any], *args: Any) -> Any:
     """Call `function(*args)`, a loop, compiled as one kernel instead of one per operation.
 
     XLA does this by itself only for loop bodies under about 1 KB, and the attribute is undocumented. The function
@@ -112,10 +112,10 @@ def unwritten(step: Callable[[Any, Any], tuple[Any, Any]], start: Any, inputs: A
 
 
 def scan(step: Callable[[Any, Any], tuple[Any, Any]], start: Any, inputs: Any, *, reverse: bool, fuse: bool) -> Any:
-    """`loops.scan`, as one kernel if XLA sees fit; with `fuse` regardless, if the step suits `_one_kernel`."""
+    """`loops.scan`, as one kernel if XLA sees fit; with `fuse` regardless, if the step suits `one_kernel`."""
     loop = functools.partial(scan_into, step, reverse=reverse)
     args = jnp.int32(0), start, inputs, unwritten(step, start, inputs, reverse)
-    return _one_kernel(loop, *args) if fuse else loop(*args)
+    return one_kernel(loop, *args) if fuse else loop(*args)
 
 
 class _Watch(NamedTuple):
@@ -161,7 +161,7 @@ def run(
         start: The slow and the fast state.
         inputs: The slow and the fast inputs of all steps.
         repeats: `(T,)`, true where the slow inputs equal those of the step that ran just before; `None` if never.
-        fuse: Whether the steps are small enough for `_one_kernel`.
+        fuse: Whether the steps are small enough for `one_kernel`.
         summed: The slow outputs to sum over the steps.
         sparse: The slow outputs that may be left blank in settled stretches.
         sources: `(T,)`, the step at which to find each step's slow inputs, if those are sparse.
@@ -193,7 +193,7 @@ def run(
 
             return lax.fori_loop(jnp.int32(0), count, body, (carry, _blank(written, size)))
 
-        return _one_kernel(loop, jnp.int32(count), carry, *args) if fuse else loop(jnp.int32(count), carry, *args)
+        return one_kernel(loop, jnp.int32(count), carry, *args) if fuse else loop(jnp.int32(count), carry, *args)
 
     def fast_step(t: Array, state: Array, result: Any, rows: Any) -> tuple[Array, Outputs]:
         return fast(state, result, _read(rows, t, examples[1]))

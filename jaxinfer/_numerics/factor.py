@@ -8,6 +8,7 @@ differentiable at a singular covariance. With full weights the basis is a consta
 weights, whose value is still diagonal, carry all the derivatives: plain autodiff is then exact to any order.
 """
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
@@ -15,7 +16,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer._numerics import device, small
+from jaxinfer._numerics import cpu_loops, device, small
 from jaxinfer._numerics.small import matmul, row_sums, transpose
 
 # A covariance scaled to a unit diagonal is indefinite, not merely rounded, when it is this far from any valid one.
@@ -24,6 +25,8 @@ INDEFINITE = 1e-4
 ROUNDINGS = 4
 # On an accelerator, `orthogonalize` unrolls up to this many pivots.
 UNROLLED = 8
+# On the CPU, one problem with so many rows has them in the SIMD lanes, which gains 1.5x to 2.4x.
+FEWEST_ACROSS, MOST_ACROSS = 14, 96
 
 
 class Factor(NamedTuple):
@@ -155,13 +158,14 @@ class Orthogonalized(NamedTuple):
     pivots: Array  # (count, *lanes), the variances of rows[:count]
 
 
-def orthogonalize(factor: Factor, floors: Array, *, constant: bool = False) -> Orthogonalized:
+def orthogonalize(factor: Factor, floors: Array, *, constant: bool = False, in_filter: bool = False) -> Orthogonalized:
     """Regress each of the first rows out of all later ones: modified Gram-Schmidt under the weights.
 
     Args:
         factor: The joint law of the rows.
         floors: `(count, *lanes)`. A row whose remaining variance is at most its floor is not regressed out.
         constant: Treat the coefficients and pivots as constants when differentiating.
+        in_filter: The caller is a Kalman step, which is never transformed while its weights are diagonal.
     """
     metric = factor.frozen() if constant else factor
     hold = lax.stop_gradient if constant else lambda x: x
@@ -173,6 +177,14 @@ def orthogonalize(factor: Factor, floors: Array, *, constant: bool = False) -> O
 
     lanes = jnp.broadcast_shapes(factor.basis.shape[2:], factor.frozen().weights.shape[1:], floors.shape[1:])
     rows = jnp.broadcast_to(factor.basis, (*factor.basis.shape[:2], *lanes))
+    if (
+        in_filter
+        and not factor.is_full
+        and device.is_cpu()
+        and lanes == (1,)
+        and FEWEST_ACROSS <= len(rows) <= MOST_ACROSS
+    ):
+        return cpu_loops.one_kernel(_eliminate_across, rows, factor.weights, floors)
     unroll = len(floors) <= UNROLLED and not device.is_cpu()
     return (_eliminate_unrolled if unroll else _eliminate_in_loop)(regress, rows, floors)
 
@@ -181,11 +193,12 @@ def _at(a: Array, i: Array | int) -> Array:
     return lax.dynamic_index_in_dim(a, i, allow_negative_indices=False)
 
 
+def _put(a: Array, value: Array, i: Array) -> Array:
+    return lax.dynamic_update_index_in_dim(a, value, i, 0, allow_negative_indices=False)
+
+
 def _eliminate_in_loop(regress: Callable[..., tuple[Array, Array]], rows: Array, floors: Array) -> Orthogonalized:
     index = small.index_like(len(rows), rows)
-
-    def put(a: Array, value: Array, i: Array) -> Array:
-        return lax.dynamic_update_index_in_dim(a, value, i, 0, allow_negative_indices=False)
 
     def eliminate(i: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
         rows, columns, pivots = state
@@ -193,11 +206,35 @@ def _eliminate_in_loop(regress: Callable[..., tuple[Array, Array]], rows: Array,
         row = lax.optimization_barrier(_at(rows, i))
         ratios, pivot = regress(rows, row, i, _at(floors, i))
         ratios = lax.optimization_barrier(jnp.where(index > i, ratios, 0))
-        return rows - ratios[:, None] * row, put(columns, jnp.where(index == i, 1, ratios), i), put(pivots, pivot, i)
+        return rows - ratios[:, None] * row, _put(columns, jnp.where(index == i, 1, ratios), i), _put(pivots, pivot, i)
 
     columns = jnp.zeros((len(floors), len(rows), *rows.shape[2:]), rows.dtype)
     rows, columns, pivots = lax.fori_loop(0, len(floors), eliminate, (rows, columns, columns[:, 0]))
     return Orthogonalized(rows, transpose(columns), pivots)
+
+
+def _eliminate_across(rows: Array, weights: Array, floors: Array) -> Orthogonalized:
+    """For one lane and diagonal weights, on the transpose, so that each operation runs along the rows."""
+    count, weights, floors = len(rows), weights[:, 0], floors[:, 0]
+    sources = jnp.pad(rows[..., 0].T, [(0, 0), (0, -count % 8)])
+    index = jnp.arange(sources.shape[1], dtype=jnp.int32)
+
+    def eliminate(i: Array, state: tuple[Array, ...]) -> tuple[Array, ...]:
+        sources, columns, pivots = state
+        row = lax.optimization_barrier(lax.dynamic_index_in_dim(sources, i, 1, False, allow_negative_indices=False))
+        terms = map(jnp.multiply, sources, lax.optimization_barrier(row * weights))
+        products = lax.optimization_barrier(functools.reduce(jnp.add, terms))
+        pivot = _at(products, i)
+        ratios = jnp.where(index > i, products * reciprocal(pivot, ~(pivot <= _at(floors, i))), 0)
+        ratios = lax.optimization_barrier(ratios)
+        # LLVM unrolls a short loop with a light body into scalar code. These tests make it heavy enough to vectorise.
+        a, b, c = ((x > -jnp.inf) & (x < jnp.inf) for x in (ratios, sources, products))
+        new = jnp.where(a & b & c, sources - row[:, None] * ratios, jnp.nan)
+        return new, _put(columns, jnp.where(index == i, 1, ratios), i), _put(pivots, pivot, i)
+
+    columns = jnp.zeros((len(floors), len(index)), rows.dtype)
+    sources, columns, pivots = lax.fori_loop(0, len(floors), eliminate, (sources, columns, columns[:, 0]))
+    return Orthogonalized(small.stored(sources.T[:count, :, None]), columns.T[:count, :, None], pivots[:, None])
 
 
 def _eliminate_unrolled(regress: Callable[..., tuple[Array, Array]], rest: Array, floors: Array) -> Orthogonalized:
@@ -220,7 +257,7 @@ def compress(factor: Factor) -> tuple[Factor, Array, Array]:
         zero where that variance is only rounding error.
     """
     floors = noise_floor(factor.frozen().variances())
-    rows, basis, pivots = orthogonalize(factor, floors, constant=True)
+    rows, basis, pivots = orthogonalize(factor, floors, constant=True, in_filter=True)
     weights = Factor(rows, factor.weights).cov() if factor.is_full else pivots
     return Factor(basis, weights), rows, reciprocal(pivots, pivots > floors)
 

@@ -36,7 +36,7 @@ def condition(
     # Only singular noise can leave an observation without a density, which must give NaN.
     singular = (noise.frozen().weights == 0).any(0)
     floors = jnp.where(singular, factor.noise_floor(Factor(joint.basis[:size], joint.weights).variances()), 0)
-    rows, coefficients, pivots = factor.orthogonalize(joint, jnp.where(observed[:, 0], floors, jnp.inf))
+    rows, coefficients, pivots = factor.orthogonalize(joint, jnp.where(observed[:, 0], floors, jnp.inf), in_filter=True)
     variances = jnp.where(observed, jnp.where(pivots > floors, pivots, jnp.nan)[:, None], 1)
     index = small.index_like(size, matrix)
     whitener = jnp.where(index[:, None] >= index[None], matmul(rows[:size, states:], noise_inverse), 0)

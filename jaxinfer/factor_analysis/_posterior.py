@@ -41,7 +41,9 @@ class Posterior(NamedTuple):
 
     def terms(self, noise: Array) -> tuple[Array, Array]:
         """Twice the negative log density in two parts: the squared distance, and what does not depend on the values."""
-        distances = (small.sum_along(self.errors**2 * _precisions(noise)[:, None], 0) + small.sum_along(self.means**2, 0))[0]
+        distances = (
+            small.sum_along(self.errors**2 * _precisions(noise)[:, None], 0) + small.sum_along(self.means**2, 0)
+        )[0]
         volumes = jnp.where(self.observed, jnp.log(2 * jnp.pi * noise)[:, None], 0).sum(0)
         return distances, volumes + jnp.log(self.pivots).sum(0)
 

@@ -25,7 +25,7 @@ from jaxinfer._fitting.criteria import aic, bic
 from jaxinfer._fitting.free import Constrain, unconstrain
 from jaxinfer._fitting.laplace import Laplace, laplace
 from jaxinfer._fitting.minimize import minimize
-from jaxinfer._inputs import pad
+from jaxinfer._sequences import pad
 from jaxinfer._storage import load, save
 from jaxinfer._streams import Chunks
 from jaxinfer.constraints import field, parameters

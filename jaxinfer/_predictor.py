@@ -57,7 +57,7 @@ def accept[Model: Predictor](
     **others: Any,
 ) -> tuple[Model, Table, dict[str, Any]]:
     """Check parameters with `(D,)` or `(D, M)` weights against rows, and bring them and `others` to one dtype."""
-    _tables.check_type(params, kind)
+    _inputs.check_type(params, kind)
     constraints = {name: constraint for name, _, constraint in declared(params)}
     fields = {name: getattr(params, name) for name in constraints}
     shape = _inputs.as_array("weights", fields.get("weights")).shape

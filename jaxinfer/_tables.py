@@ -138,12 +138,6 @@ def accept(
     return Table(_inputs.cast(x, dtype), shift, arrays["y"], weights), {name: arrays[name] for name in others}  # type: ignore[arg-type]
 
 
-def check_type(params: Any, kind: type) -> None:
-    if not isinstance(params, kind):
-        model, hint = kind.__module__.split(".")[1], "; pass its .params" if hasattr(params, "params") else ""
-        raise ValueError(f"params must be a {model}.{kind.__name__}, but got {type(params).__name__}{hint}")
-
-
 def accept_params[Model](
     params: Model, kind: type[Model], axes: dict[str, str], x: Any = ..., sample_weight: Any = None, **others: Any
 ) -> tuple[Model, Any, dict[str, Any]]:
@@ -151,7 +145,7 @@ def accept_params[Model](
 
     `axes` spells the shape of each field with a letter for each axis, in which `D` counts the features.
     """
-    check_type(params, kind)
+    _inputs.check_type(params, kind)
     fields = {name: value for name, value, _ in declared(params)}
     sizes: dict[str, int] = {}
     for name, value in fields.items():
@@ -263,11 +257,6 @@ def explain(result: Any, table: Table | Stream, missing: bool = False, cause: st
             f"the data are too large: their products overflow {example(table).x.dtype}. Give them in larger units"
         )
         raise ValueError(cause or overflow)
-
-
-def flagged(labels: Array) -> Any:
-    """NaN if any concrete label is -1, which stands for it among integers."""
-    return np.float32(0 if _inputs.first_fault(lambda _, labels: labels < 0, labels) is None else np.nan)
 
 
 def explained(result: Array, table: Table | Stream, missing: bool = False, cause: str | None = None) -> Array:

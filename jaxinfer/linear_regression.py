@@ -200,6 +200,6 @@ def _sample(key: Array, params: Params, table: Table) -> Array:
 
 def num_params(params: Params) -> int:
     """The weights, the variances, and the intercepts unless the model has none: no centre, and an offset of zero."""
-    _tables.check_type(params, Params)
+    _inputs.check_type(params, Params)
     shape = np.shape(params.weights)
     return (shape[0] + _predictor.has_intercept(params)) * int(np.prod(shape[1:])) + np.size(params.noise_variance)

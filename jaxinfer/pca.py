@@ -206,6 +206,6 @@ def _reconstruct(params: Params, scores: Array, whiten: bool) -> Array:
 
 def num_params(params: Params) -> int:
     """The mean, the orthonormal components and their variances."""
-    _tables.check_type(params, Params)
+    _inputs.check_type(params, Params)
     count, size = np.shape(params.components)
     return size + count * size - count * (count - 1) // 2

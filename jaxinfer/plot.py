@@ -149,7 +149,7 @@ def decision_regions(predict: Callable[[Any], Any], x: Any, y: Any = None, *, ax
 
 def scree(params: pca.Params, *, ax: "Axes | None" = None) -> "Axes":
     """The share of the variance that each principal component explains, and their running total."""
-    _tables.check_type(params, pca.Params)
+    _inputs.check_type(params, pca.Params)
     ax, shares = _axes(ax), _series("explained_variance", params.explained_variance_ratio)
     numbers = np.arange(1, len(shares) + 1)
     ax.bar(numbers, shares, label="each")

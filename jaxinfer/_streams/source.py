@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxinfer import _inputs
+from jaxinfer import _inputs, _sequences
 from jaxinfer._public import pooling
 
 _AGAIN = "Pass a function that returns a new iterator each time, or a list"
@@ -159,7 +159,7 @@ class Stream:
         main, first = arrays[self.names[0]], self._shapes[self.names[0]]
         free = self._free_axes(main)
         if self.ranks:
-            mark, lengths = "lengths", _inputs.as_lengths(arrays.get("lengths"), main, symbols=main.ndim < 3)
+            mark, lengths = "lengths", _sequences.as_lengths(arrays.get("lengths"), main, symbols=main.ndim < 3)
             batch = main.shape[: free - 1]
             arrays = arrays | {
                 mark: np.full(batch, main.shape[free - 1]) if lengths is None else lengths.reshape(batch)

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinfer import _inputs
+from jaxinfer import _inputs, _sequences
 from jaxinfer._fitting import Fit, Schedule, closed_form, closed_unless, iterate, schedule, without_history
 from jaxinfer._numerics import least_squares
 from jaxinfer._numerics.batching import branch
@@ -60,7 +60,7 @@ def fit(
     y = _inputs.as_floats({"y": _inputs.as_array("y", y) if y is None else y}, ("y",))["y"]
     data, gaps = accept_data(y, lengths)
     if gaps is not False and not allow_missing:
-        _inputs.check_sequence_values("y", y, data.lengths, missing=False)
+        _sequences.check_sequence_values("y", y, data.lengths, missing=False)
         gaps = False
     _check_enough(data, order, gaps)
     step = _em.Step(frozenset({"coefficients", "noise_cov", *(["offset"] if intercept else [])}))
@@ -75,7 +75,7 @@ def fit(
 
 
 def _check_enough(data: Data, order: int, gaps: bool | None) -> None:
-    longest = _inputs.sequence_shape("y", data.sequences)[1]
+    longest = _sequences.sequence_shape("y", data.sequences)[1]
     if data.lengths is not None and not _inputs.is_traced(data.lengths):
         longest = int(np.max(data.lengths))
     if longest <= order:
@@ -178,7 +178,7 @@ def fit_em(
     plan = schedule("ar.fit_em", max_iters, tol, progress)
     params, data, _ = accept(params, y, lengths)
     free = frozenset(name for name, _, _ in declared(params)) - frozen_fields(params, frozen)
-    if _inputs.sequence_shape("y", data.sequences)[0] <= params.order * len(params.offset):
+    if _sequences.sequence_shape("y", data.sequences)[0] <= params.order * len(params.offset):
         free -= {"initial_cov"}
     result = iterate(_em.Step(free), [params], data, _count_observations(data), plan)
     check_density(result.loss, (params, data))

@@ -6,11 +6,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer import _inputs
+from jaxinfer import _inputs, _sequences
 from jaxinfer._numerics import factor
 from jaxinfer._numerics.batching import branch, steps_from
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import from_lanes, to_lanes
+from jaxinfer._numerics.values import assume
 from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer.ar import _gaps, _recursion
 from jaxinfer.ar._params import Data, Params, accept, check_density, is_joint
@@ -85,8 +86,9 @@ def forecast(params: Params, y: Any, num_steps: int, *, lengths: Any = None) -> 
     """
     num_steps = _inputs.as_count("num_steps", num_steps)
     params, data, gaps = accept(params, y, lengths)
-    shortest = _inputs.sequence_shape("y", data.sequences)[1]
-    if data.lengths is not None and not _inputs.is_traced(data.lengths):
+    shortest = _sequences.sequence_shape("y", data.sequences)[1]
+    long_enough = assume(lambda lengths: lengths >= params.order, data.lengths)
+    if data.lengths is not None and not long_enough and not _inputs.is_traced(data.lengths):
         shortest = int(np.min(data.lengths))
     if not is_joint(params) and shortest < params.order:
         raise ValueError(
@@ -95,7 +97,7 @@ def forecast(params: Params, y: Any, num_steps: int, *, lengths: Any = None) -> 
         )
     if is_joint(params) and shortest < params.order:
         gaps = True
-    elif is_joint(params) and _inputs.is_traced(data.lengths):
+    elif is_joint(params) and not long_enough and _inputs.is_traced(data.lengths):
         gaps = None
     result, likelihood = _forecast(params, data, num_steps, gaps)
     check_density(likelihood, (params, data))

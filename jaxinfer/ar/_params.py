@@ -2,12 +2,11 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer import _inputs
+from jaxinfer import _inputs, _sequences
 from jaxinfer._numerics.values import assume, is_remote
 from jaxinfer.constraints import Replaceable, declared, field, parameters, positive_semidefinite
 
@@ -50,32 +49,30 @@ class Data(NamedTuple):
     @property
     def ends(self) -> Array:
         """The `(B,)` lengths, given or not."""
-        batch, length, _ = _inputs.sequence_shape("y", self.sequences)
+        batch, length, _ = _sequences.sequence_shape("y", self.sequences)
         return jnp.full(batch, length, jnp.int32) if self.lengths is None else self.lengths
 
     @property
     def active(self) -> Array:
         """`(B, T, 1)`, false past the end of a sequence."""
-        return jnp.arange(_inputs.sequence_shape("y", self.sequences)[1])[:, None] < self.ends[:, None, None]
+        return jnp.arange(_sequences.sequence_shape("y", self.sequences)[1])[:, None] < self.ends[:, None, None]
 
     @property
     def y(self) -> Array:
         """`(B, T, D)`, zero past the end of a sequence. One whose length is out of range is infinite, so invalid."""
-        y = _inputs.as_batch(self.sequences)
+        y = _sequences.as_batch(self.sequences)
         if self.lengths is None:
             return y
         valid = (self.lengths >= 0) & (self.lengths <= y.shape[1])
         return jnp.where(valid[:, None, None], jnp.where(self.active, y, 0), jnp.inf)
 
     def unbatch(self, results: Any) -> Any:
-        """Drop the batch axis of results if the data had none."""
-        return results if self.sequences.ndim == 3 else jax.tree.map(lambda x: x[0], results)
+        return _sequences.unbatch(results, self.sequences.ndim == 3)
 
 
 def accept_params(params: Params, y: Any = None) -> tuple[Params, Any]:
     """Check the parameters, and bring them and `y` to one dtype."""
-    if not isinstance(params, Params):
-        raise ValueError(f"params must be an ar.Params, but got {type(params).__name__}")
+    _inputs.check_type(params, Params)
     arrays = _inputs.as_floats(vars(params) | {"y": y}, ("y",))
     y, params = arrays.pop("y"), Params(**arrays)
     for name in ("coefficients", "offset", "noise_cov"):
@@ -105,15 +102,15 @@ def accept_params(params: Params, y: Any = None) -> tuple[Params, Any]:
 
 def accept_data(y: Any, lengths: Any, size: int | None = None) -> tuple[Data, bool | None]:
     """Check converted data. Also says whether they have gaps, or `None` if that is known only at run time."""
-    length = _inputs.sequence_shape("y", y, size)[1]
-    data = Data(y, _inputs.as_lengths(lengths, y))
+    length = _sequences.sequence_shape("y", y, size)[1]
+    data = Data(y, _sequences.as_lengths(lengths, y))
     if assume(jnp.isfinite, y):
         return data, False
     xp: Any = jnp if is_remote(y) or _inputs.is_traced(data) else np
     if xp is np and np.isfinite(y).all():
         return data, False
-    _inputs.check_sequence_values("y", y, data.lengths, missing=True)
-    missing = _inputs.as_batch(xp.isnan(y))
+    _sequences.check_sequence_values("y", y, data.lengths, missing=True)
+    missing = _sequences.as_batch(xp.isnan(y))
     if data.lengths is not None:
         missing = missing & (np.arange(length) < data.lengths[:, None])[:, :, None]
     gaps = missing.any()  # concrete under `grad` alone

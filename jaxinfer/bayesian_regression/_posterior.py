@@ -163,7 +163,7 @@ def sample_weights(key: Array, params: Params, num_samples: int) -> Array:
 @on_any_mesh
 def sample_params(key: Array, params: Params, num_samples: int) -> linear_regression.Params:
     """Joint draws of the weights and the offset, as linear models stacked along a leading axis for `jax.vmap`."""
-    _tables.check_type(params, Params)
+    _inputs.check_type(params, Params)
     params, _ = _accept(params, np.zeros((1, np.shape(params.weights)[0]), np.float32))
     return _sample(key, params, _inputs.as_count("num_samples", num_samples))
 

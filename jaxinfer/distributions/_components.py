@@ -11,12 +11,12 @@ from jax import Array, lax
 
 from jaxinfer._numerics import draws, factor, nearest, small
 from jaxinfer._numerics.arithmetic import log
+from jaxinfer._numerics.columns import sum_in_blocks
 from jaxinfer._numerics.small import from_lanes, to_lanes
 from jaxinfer.distributions import _discrete, _gaussian, _gaussian_fit, _gaussian_rows
 from jaxinfer.distributions._discrete import Categorical, Poisson
 from jaxinfer.distributions._gaussian import DiagonalGaussian, Gaussian
 from jaxinfer.distributions._gaussian_fit import has_weight
-from jaxinfer.distributions._rows import sum_in_blocks
 
 Components = Gaussian | DiagonalGaussian | Categorical | Poisson
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer import _inputs
+from jaxinfer import _inputs, _sequences
 from jaxinfer._numerics import draws, small
 from jaxinfer._numerics.arithmetic import log
 from jaxinfer._numerics.compile import compiled
@@ -33,7 +33,7 @@ class Categorical(Replaceable):
     def log_prob(self, x: Any) -> Array:
         """The log probability of the symbols `x`, which broadcast against the batch. A negative one is missing."""
         (probs,) = accept_probs(probs=self.probs)
-        x = _inputs.as_symbols("x", x, probs.shape[-1], missing=True)
+        x = _sequences.as_symbols("x", x, probs.shape[-1], missing=True)
         _inputs.check_broadcast(x=x.shape, probs=probs.shape[:-1])
         return _log_probability(probs, x)
 
@@ -159,8 +159,8 @@ def _check_rate(rate: Array) -> tuple[tuple[int, ...], int]:
 def check_counts(name: str, x: Any, lengths: Any = None) -> None:
     """Refuse what is neither a count nor NaN. With `lengths`, `x` holds sequences, whose padding is not looked at."""
     x = x if lengths is not None or x.ndim < 4 else x.reshape(-1, x.shape[-1])
-    if place := _inputs.in_sequences(lambda xp, x: (x < 0) | (x > xp.floor(x)), x, lengths):
-        value = _inputs.as_batch(np.asarray(x))[place]
+    if place := _sequences.in_sequences(lambda xp, x: (x < 0) | (x > xp.floor(x)), x, lengths):
+        value = _sequences.as_batch(np.asarray(x))[place]
         raise ValueError(f"{name} must hold counts, whole numbers from 0, but holds {value:.6g}; NaN is missing")
 
 

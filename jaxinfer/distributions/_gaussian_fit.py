@@ -8,6 +8,7 @@ import numpy as np
 from jax import Array, lax
 
 from jaxinfer._numerics import factor, small
+from jaxinfer._numerics.columns import sum_in_blocks
 from jaxinfer.distributions._gaussian import Normal
 from jaxinfer.distributions._gaussian_rows import (
     Moments,
@@ -19,7 +20,7 @@ from jaxinfer.distributions._gaussian_rows import (
     unless_definite,
     whole_moments,
 )
-from jaxinfer.distributions._rows import Rows, sum_in_blocks
+from jaxinfer.distributions._rows import Rows
 
 
 def has_weight(totals: Array) -> Array:

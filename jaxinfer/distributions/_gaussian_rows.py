@@ -15,9 +15,10 @@ from jax.custom_derivatives import SymbolicZero
 from jax.scipy.linalg import solve_triangular
 
 from jaxinfer._numerics import batching, factor, small
+from jaxinfer._numerics.columns import sum_in_blocks, sum_terms, table_in_blocks
 from jaxinfer._numerics.compile import protected
 from jaxinfer.distributions._gaussian import ROUNDINGS, error_log_densities
-from jaxinfer.distributions._rows import Rows, sum_in_blocks, sum_terms, table_in_blocks
+from jaxinfer.distributions._rows import Rows
 
 # Up to this many features, products with a covariance's factor are written out, and fuse into one pass over the rows.
 FEW_FEATURES = 6

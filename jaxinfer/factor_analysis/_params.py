@@ -41,7 +41,7 @@ def accept(params: Params, x: Any = ..., sample_weight: Any = None) -> tuple[Par
 
 def num_params(params: Params) -> int:
     """The mean, the loadings less their rotations, and the noise; at most those of any Gaussian."""
-    _tables.check_type(params, Params)
+    _inputs.check_type(params, Params)
     size, count = np.shape(params.loadings)
     count, noises = min(count, size), 1 if params.noise == "isotropic" else size
     return size + min(size * count - count * (count - 1) // 2 + noises, size * (size + 1) // 2)

@@ -116,6 +116,7 @@ def _by_differences(gaps: bool, params: Params, center: Array, table: Table) -> 
 
 @compiled()
 def _by_products(params: Params, table: Table) -> tuple[Array, Array, Moments]:
+    # Made again, inside the branch, so that the derivatives of a form that is not used cannot spoil the others.
     return _products.expect(params, _form(params), table.x, table.checked_weights)
 
 

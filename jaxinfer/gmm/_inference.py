@@ -82,9 +82,7 @@ def _predict(params: Params, x: Array) -> Array:
 def predict(params: Params, x: Any) -> Array:
     """The most probable component of each row, `(N,)`. Under a trace, a row that is not valid gets -1."""
     params, table, _ = accept(params, x)
-    labels = _predict(params, table.x)
-    explained(_tables.flagged(labels), params, table)
-    return labels
+    return explained(_predict(params, table.x), params, table)
 
 
 @on_any_mesh

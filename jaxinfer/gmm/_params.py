@@ -42,7 +42,7 @@ class Params(Replaceable):
 
 
 def _check_structure(params: Params) -> None:
-    _tables.check_type(params, Params)
+    _inputs.check_type(params, Params)
     _inputs.check_option("covariance", params.covariance, list(FAMILIES))
     if not isinstance(params.components, family := FAMILIES[params.covariance]):
         raise ValueError(

@@ -7,11 +7,11 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer._inputs import Method
 from jaxinfer._numerics import small
 from jaxinfer._numerics.arithmetic import Best, is_tiny
 from jaxinfer._numerics.chunks import Sweep
 from jaxinfer._numerics.loops import Outputs
+from jaxinfer._sequences import Method
 from jaxinfer.hmm import _engine, _passes
 from jaxinfer.hmm._passes import Chain, Step, Way
 

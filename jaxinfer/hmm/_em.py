@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jax import Array
 
 from jaxinfer._fitting import Update
-from jaxinfer._inputs import Method
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import stored
+from jaxinfer._sequences import Method
 from jaxinfer._streams import Stream, fold
 from jaxinfer.distributions import Categorical, _components
 from jaxinfer.hmm import _emissions, _params

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer import _inputs
+from jaxinfer import _inputs, _sequences
 from jaxinfer.constraints import Replaceable, declared, parameters
 from jaxinfer.distributions import Categorical, Poisson, _components, _discrete
 from jaxinfer.distributions._components import Components, Refit
@@ -83,14 +83,14 @@ def features(emission: Any, states: int) -> int | None:
 def check_data(name: str, emission: Any, y: Any, lengths: Any, states: int) -> tuple[Any, Any]:
     """Checked sequences and lengths."""
     if isinstance(emission, Categorical):
-        return _inputs.as_symbol_sequences(name, y, emission.probs.shape[1], lengths, missing=True)
+        return _sequences.as_symbol_sequences(name, y, emission.probs.shape[1], lengths, missing=True)
     y = _inputs.as_array(name, y)
-    _inputs.sequence_shape(name, y, features(emission, states))
-    lengths = _inputs.as_lengths(lengths, y)
+    _sequences.sequence_shape(name, y, features(emission, states))
+    lengths = _sequences.as_lengths(lengths, y)
     if isinstance(emission, Precomputed):
         _check_log_likelihoods(name, y, lengths)
     else:
-        _inputs.check_sequence_values(name, y, lengths, missing=True)
+        _sequences.check_sequence_values(name, y, lengths, missing=True)
     if isinstance(emission, Poisson):
         _discrete.check_counts(name, y, lengths)
     return y, lengths
@@ -100,8 +100,8 @@ def _check_log_likelihoods(name: str, y: Any, lengths: Any) -> None:
     def faults(xp: Any, y: Any) -> Any:
         return ~((y < np.inf).all(-1, keepdims=True) | xp.isnan(y).all(-1, keepdims=True))
 
-    if place := _inputs.in_sequences(faults, y, lengths):
-        (sequence, step, _), y = place, _inputs.as_batch(np.asarray(y))
+    if place := _sequences.in_sequences(faults, y, lengths):
+        (sequence, step, _), y = place, _sequences.as_batch(np.asarray(y))
         raise ValueError(
             f"{name} must hold log-likelihoods that are finite or -inf, or NaN for all states of a missing step, but "
             f"step {step} of sequence {sequence} is {y[sequence, step]}, with an infinite or NaN entry"

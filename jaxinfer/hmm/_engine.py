@@ -11,12 +11,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer._inputs import Method
 from jaxinfer._numerics import batching, device
 from jaxinfer._numerics.arithmetic import Differentiable, Plain, Wide
 from jaxinfer._numerics.chunks import Layout
 from jaxinfer._numerics.compile import kept, protected
 from jaxinfer._numerics.loops import Outputs
+from jaxinfer._sequences import Method
 from jaxinfer.hmm._passes import Chain, Way, forward_backward
 
 # How many lanes keep a CPU's SIMD units, or an accelerator, busy. A CPU takes a larger batch in blocks of that size.

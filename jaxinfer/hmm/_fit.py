@@ -9,11 +9,11 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer import _inputs
+from jaxinfer import _inputs, _sequences
 from jaxinfer._fitting import Fit, Race, Schedule, iterate, schedule, seeding
-from jaxinfer._inputs import Method
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._public import pooling
+from jaxinfer._sequences import Method
 from jaxinfer._streams import Chunks, Stream, fold, sequences
 from jaxinfer.constraints import declared, frozen_fields
 from jaxinfer.distributions import Categorical, DiagonalGaussian, Gaussian, Poisson
@@ -108,7 +108,7 @@ def fit_em(
         >>> print(hmm.fit_em(start, datasets.nile()).params.emission.mean[:, 0].round())
         [1097.  851.]
     """
-    _inputs.check_method(method)
+    _sequences.check_method(method)
     return _run(params, y, lengths, frozen, pseudocount, method, schedule("hmm.fit_em", max_iters, tol, progress))
 
 
@@ -153,7 +153,7 @@ def fit(
         >>> print(result.params.emission.mean[:, 0].round())
         [ 851. 1097.]
     """
-    _inputs.check_method(method)
+    _sequences.check_method(method)
     plan = schedule("hmm.fit", max_iters, tol, progress)
     states = _inputs.as_count("num_states", num_states)
 
@@ -204,14 +204,14 @@ def _blank(y: Any, states: int, emission: str, num_symbols: int | None, lengths:
         if num_symbols is None:
             if _inputs.is_traced((y, lengths)):
                 raise ValueError("num_symbols must be given when the data are traced, because it sets a shape")
-            symbols, ends = _inputs.as_symbol_sequences("y", y, None, lengths, missing=True)
+            symbols, ends = _sequences.as_symbol_sequences("y", y, None, lengths, missing=True)
             inside = True if ends is None else np.arange(y.shape[-1]) < ends.reshape(*y.shape[:-1], 1)
             num_symbols = int(np.asarray(symbols).max(initial=0, where=inside)) + 1
         family = Categorical(uniform(_inputs.as_count("num_symbols", num_symbols)))
     elif num_symbols is not None:
         raise ValueError(f'num_symbols is for emission="categorical", but emission is {emission!r}')
     else:
-        ones: Any = np.ones((states, _inputs.sequence_shape("y", y)[-1]), dtype)
+        ones: Any = np.ones((states, _sequences.sequence_shape("y", y)[-1]), dtype)
         if emission == "gaussian":
             family = Gaussian(0 * ones, ones[..., None] * np.eye(ones.shape[1], dtype=dtype))
         else:

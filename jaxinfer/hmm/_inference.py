@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer import _inputs
-from jaxinfer._inputs import Method
+from jaxinfer import _inputs, _sequences
 from jaxinfer._numerics import small
 from jaxinfer._numerics.batching import steps_from
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.loops import Outputs
 from jaxinfer._public import on_any_mesh, pooling
+from jaxinfer._sequences import Method
 from jaxinfer.distributions import Categorical, Mixture
 from jaxinfer.hmm import _params
 from jaxinfer.hmm._emissions import Precomputed
@@ -58,7 +58,7 @@ def _outputs(wanted: tuple[str, ...], method: Method, params: Params, data: Data
 
 def _apply(wanted: tuple[str, ...], params: Params, y: Any, lengths: Any, method: Method) -> list[Array]:
     """The `wanted` outputs, then the log-likelihood."""
-    _inputs.check_method(method)
+    _sequences.check_method(method)
     params, data = _params.accept(params, y, lengths)
     outputs = _outputs(wanted, method, params, data)
     _params.check_likelihood(outputs["log_likelihood"], (params, data))
@@ -142,7 +142,7 @@ def forecast(params: Params, y: Any, num_steps: int, *, lengths: Any = None, met
         >>> print(hmm.forecast(coins, [0], 2).observations.probs[:, 1].round(2))
         [0.55 0.59]
     """
-    _inputs.check_method(method)
+    _sequences.check_method(method)
     num_steps = _inputs.as_count("num_steps", num_steps)
     params, data = _params.accept(params, y, lengths, ahead=num_steps)
     result, likelihood = _forecast(params, data, num_steps, method)

@@ -5,12 +5,12 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer import _inputs
-from jaxinfer._inputs import Method
+from jaxinfer import _inputs, _sequences
 from jaxinfer._numerics.arithmetic import Differentiable, as_floats
 from jaxinfer._numerics.batching import steps_from
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._public import on_any_mesh
+from jaxinfer._sequences import Method
 from jaxinfer.constraints import Replaceable, parameters, simplex
 from jaxinfer.distributions import Categorical
 from jaxinfer.hmm import _emissions, _params, _passes
@@ -92,7 +92,7 @@ def filter_chunk(
         >>> round(float(belief.probs[0]), 2)
         0.9
     """
-    _inputs.check_method(method)
+    _sequences.check_method(method)
     params, y, arrays = _params.convert_with_data(params, "y", y, **_fields(belief))
     data = Data(*_emissions.check_data("y", params.emission, y, lengths, len(params.initial_probs)))
     batch, length = _params.batch_shape(params, data)
@@ -183,7 +183,7 @@ def advance(params: Params, belief: Belief | Categorical, *, step: Any = None) -
     """Move the belief one step on. If the transitions vary in time, `step` is the index of the step being left."""
     params, arrays = _params.convert(params, **_fields(belief))
     matrix = params.transition_matrix
-    matrix = _inputs.at_step("transition_matrix", matrix, step) if matrix.ndim == 3 else matrix
+    matrix = _sequences.at_step("transition_matrix", matrix, step) if matrix.ndim == 3 else matrix
     simplex.check("transition_matrix", matrix)
     return _advance(matrix, _rebuild(params, belief, arrays))
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer import _inputs
+from jaxinfer import _inputs, _sequences
 from jaxinfer.constraints import Replaceable, field, parameters, simplex
 from jaxinfer.distributions import Categorical, _components
 from jaxinfer.hmm import _emissions
@@ -57,14 +57,12 @@ def batch_shape(params: Params, data: Data) -> tuple[int, ...]:
 
 
 def unbatch(params: Params, data: Data, results: Any) -> Any:
-    """Drop the batch axis of results if the data had none."""
-    return results if is_batch(params, data) else jax.tree.map(lambda x: x[0], results)
+    return _sequences.unbatch(results, is_batch(params, data))
 
 
 def convert(params: Params, data: tuple[str, ...] = (), **others: Any) -> tuple[Params, dict[str, Any]]:
     """Bring the parameters and `others` to one dtype, and check the parameters apart from the transitions' values."""
-    if not isinstance(params, Params):
-        raise ValueError(f"params must be an hmm.Params, but got {type(params).__name__}")
+    _inputs.check_type(params, Params)
     chain = {name: getattr(params, name) for name in ("initial_probs", "transition_matrix")}
     arrays = _inputs.as_floats(chain | _emissions.real_leaves(params.emission) | others, data)
     initial, transitions = (_inputs.as_array(name, arrays[name]) for name in chain)
@@ -84,7 +82,7 @@ def check_transitions(params: Params, length: int, lengths: Any = None) -> None:
         shapes = [(steps, *matrix.shape[1:]) for steps in (length - 1, length)]
         hint = f"; its first axis is time, and there are {length} steps"
         _inputs.check_shape("transition_matrix", matrix, *shapes, hint=hint)
-        matrix = _inputs.steps_in_use(matrix, length, lengths, 1)
+        matrix = _sequences.steps_in_use(matrix, length, lengths, 1)
     simplex.check("transition_matrix", matrix)
 
 

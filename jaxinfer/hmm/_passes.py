@@ -16,7 +16,7 @@ from jax import Array
 from jaxinfer._numerics import small
 from jaxinfer._numerics.arithmetic import Differentiable, Plain, as_floats, is_tiny, suits_library
 from jaxinfer._numerics.chunks import Layout, Sweep
-from jaxinfer._numerics.loops import Outputs, select
+from jaxinfer._numerics.loops import Outputs, add_compensated, select
 
 # A running sum of more terms than this is compensated for rounding.
 LONGEST_SUM = 1024
@@ -212,8 +212,7 @@ def _add(tally: Outputs, term: Array) -> Outputs:
     """Add to `"pairs"`; by Kahan's method if the tally keeps what rounding has `"lost"`."""
     if "lost" not in tally:
         return {"pairs": tally["pairs"] + term}
-    term -= tally["lost"]
-    return {"pairs": tally["pairs"] + term, "lost": (tally["pairs"] + term - tally["pairs"]) - term}
+    return dict(zip(("pairs", "lost"), add_compensated((tally["pairs"], tally["lost"]), term), strict=True))
 
 
 def forward_backward(chain: Chain, wanted: frozenset[str], way: Way) -> tuple[Array, Callable[[], Outputs]]:

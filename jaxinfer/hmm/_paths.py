@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
-from jaxinfer import _inputs
-from jaxinfer._inputs import Method
+from jaxinfer import _inputs, _sequences
 from jaxinfer._numerics import draws, loops
 from jaxinfer._numerics.arithmetic import log
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._public import on_any_mesh
+from jaxinfer._sequences import Method
 from jaxinfer.distributions import _components, _discrete
 from jaxinfer.hmm import _backtrack, _params
 from jaxinfer.hmm._engine import infer
@@ -50,7 +50,7 @@ def viterbi(params: Params, y: Any, *, lengths: Any = None, method: Method = "au
         >>> print(hmm.viterbi(model, [0.2, 2.0, -0.3, 3.1, 2.7]).states)
         [0 0 0 1 1]
     """
-    _inputs.check_method(method)
+    _sequences.check_method(method)
     params, data = _params.accept(params, y, lengths)
     result = _viterbi(params, data, method)
     _params.check_likelihood(result.log_joint, (params, data))
@@ -76,7 +76,7 @@ def log_joint(params: Params, states: Any, y: Any, *, lengths: Any = None) -> Ar
     params, data = _params.accept(params, y, lengths)
     states, shape = _inputs.as_array("states", states), _params.batch_shape(params, data)
     _inputs.check_shape("states", states, shape if _params.is_batch(params, data) else shape[1:])
-    states = _inputs.as_symbols("states", states, len(params.initial_probs), missing=False, lengths=data.lengths)
+    states = _sequences.as_symbols("states", states, len(params.initial_probs), missing=False, lengths=data.lengths)
     return _log_joint(params, states, data)
 
 
@@ -136,7 +136,7 @@ def sample_posterior(key: Array, params: Params, y: Any, *, lengths: Any = None,
 
     For more draws, `jax.vmap` over keys; they share the forward pass. The other arguments are those of `filter`.
     """
-    _inputs.check_method(method)
+    _sequences.check_method(method)
     params, data = _params.accept(params, y, lengths)
     states, likelihood = _sample_posterior(key, params, data, method)
     _params.check_likelihood(likelihood, (params, data))

@@ -155,6 +155,6 @@ def _sample(key: Array, params: Params, count: int) -> tuple[Array, Array]:
 
 def num_params(params: Params) -> int:
     """The mean, the mixing matrix and any noise variances."""
-    _tables.check_type(params, Params)
+    _inputs.check_type(params, Params)
     noisy = _inputs.is_traced(params.noise_variance) or bool(np.any(params.noise_variance))
     return np.size(params.mixing) + np.size(params.mean) * (1 + noisy)

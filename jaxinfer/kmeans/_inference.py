@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer import _tables
+from jaxinfer import _inputs, _tables
 from jaxinfer._numerics import nearest
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._public import on_any_mesh, pooling
@@ -44,9 +44,7 @@ def predict(params: Params, x: Any) -> Array:
         [0 1 0]
     """
     params, table = accept(params, x)
-    labels = _predict(params, table.x)
-    _tables.explain(_tables.flagged(labels), table)
-    return labels
+    return _tables.explained(_predict(params, table.x), table)
 
 
 @compiled()
@@ -65,5 +63,5 @@ def cost(params: Params, x: Any, *, sample_weight: Any = None) -> Array:
 
 def num_params(params: Params) -> int:
     """The coordinates of the centres."""
-    _tables.check_type(params, Params)
+    _inputs.check_type(params, Params)
     return int(np.size(params.centers))

@@ -14,10 +14,10 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from jaxinfer._fitting import Update
-from jaxinfer._inputs import Method
 from jaxinfer._numerics import factor, small
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import sum_outer
+from jaxinfer._sequences import Method
 from jaxinfer._streams import Same, Stream, fold
 from jaxinfer._streams.scatter import scatter
 from jaxinfer.lgssm import _jobs, _model

@@ -11,10 +11,10 @@ import jax
 import jax.numpy as jnp
 from jax import lax
 
-from jaxinfer._inputs import Method
 from jaxinfer._numerics import batching, device
 from jaxinfer._numerics.compile import protected
 from jaxinfer._numerics.loops import Outputs
+from jaxinfer._sequences import Method
 from jaxinfer.lgssm import _jobs
 from jaxinfer.lgssm._model import Masks, Model
 from jaxinfer.lgssm._parallel import CHUNK, Parallel

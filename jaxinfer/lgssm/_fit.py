@@ -9,12 +9,12 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
-from jaxinfer import _inputs
+from jaxinfer import _inputs, _sequences
 from jaxinfer._fitting import Fit, Schedule, iterate, schedule
-from jaxinfer._inputs import Method
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import sum_outer
 from jaxinfer._public import pooling
+from jaxinfer._sequences import Method
 from jaxinfer._streams import Chunks, Stream, fold, sequences
 from jaxinfer.constraints import declared, frozen_fields
 from jaxinfer.lgssm import _em, _model
@@ -60,7 +60,7 @@ def fit_em(
         >>> round(float(result.params.emission_cov[0, 0]), -2)
         15100.0
     """
-    _inputs.check_method(method)
+    _sequences.check_method(method)
     return _run(params, y, inputs, lengths, frozen, method, schedule("lgssm.fit_em", max_iters, tol, progress))
 
 
@@ -111,7 +111,7 @@ def fit(
         >>> round(float(result.loss))
         635
     """
-    _inputs.check_method(method)
+    _sequences.check_method(method)
     plan = schedule("lgssm.fit", max_iters, tol, progress)
     num_states, num_restarts = (
         _inputs.as_count("num_states", num_states),
@@ -138,8 +138,8 @@ def _search(
 ) -> Fit[Params]:
     arrays = _inputs.as_floats({"y": _inputs.as_array("y", y), "inputs": inputs}, ("y", "inputs"))
     y, inputs = arrays["y"], arrays["inputs"]
-    size = _inputs.sequence_shape("y", y)[-1]
-    driven = None if inputs is None else _inputs.sequence_shape("inputs", inputs)[-1]
+    size = _sequences.sequence_shape("y", y)[-1]
+    driven = None if inputs is None else _sequences.sequence_shape("inputs", inputs)[-1]
     blank, data = accept(_blank(num_states, size, driven, y.dtype), y, inputs, lengths)
     count = _count_observations(data)
     if not _inputs.is_traced(count) and count < 2:

@@ -6,12 +6,12 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer import _inputs
-from jaxinfer._inputs import Method
+from jaxinfer import _inputs, _sequences
 from jaxinfer._numerics.batching import steps_from
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.loops import Outputs
 from jaxinfer._public import on_any_mesh, pooling
+from jaxinfer._sequences import Method
 from jaxinfer.distributions import Gaussian, _algebra
 from jaxinfer.lgssm import _jobs, _model
 from jaxinfer.lgssm._engine import Job, infer
@@ -71,7 +71,7 @@ def check_density(log_likelihood: Array, arguments: Any) -> None:
 
 
 def _apply(job: Job, params: Params, y: Any, inputs: Any, lengths: Any, method: Method) -> Outputs:
-    _inputs.check_method(method)
+    _sequences.check_method(method)
     params, data = accept(params, y, inputs, lengths)
     outputs = _outputs(job, method, params, data)
     check_density(outputs["log_likelihood"], (params, data))
@@ -153,7 +153,7 @@ def forecast(
         >>> print(lgssm.forecast(walk, [3.0], 2).observations.variance[:, 0].round(2))
         [3. 4.]
     """
-    _inputs.check_method(method)
+    _sequences.check_method(method)
     num_steps = _inputs.as_count("num_steps", num_steps)
     params, data = accept(params, y, inputs, lengths, ahead=num_steps)
     result, likelihood = _forecast(params, data, num_steps, method)

@@ -5,13 +5,13 @@ from typing import Any
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer import _inputs
-from jaxinfer._inputs import Method
+from jaxinfer import _inputs, _sequences
 from jaxinfer._numerics import factor
 from jaxinfer._numerics.batching import steps_from
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import Factor
 from jaxinfer._public import on_any_mesh
+from jaxinfer._sequences import Method
 from jaxinfer.constraints import Replaceable, declared, parameters, real
 from jaxinfer.distributions import DiagonalGaussian, Gaussian, _conditioning, _gaussian
 from jaxinfer.lgssm import _jobs, _model, _params
@@ -83,7 +83,7 @@ def _accept(side: str, params: Params, belief: Any, step: Any, **others: Any) ->
     _inputs.check_shape("belief.mean", belief.mean, params.initial_mean.shape, hint="; batch beliefs with jax.vmap")
     for name, value, constraint in declared(params):
         if name.startswith(side):
-            now = _inputs.at_step(name, value, step) if _params.varies(name, value) else value
+            now = _sequences.at_step(name, value, step) if _params.varies(name, value) else value
             constraint.check(name, now)
             params = params if now is value else params.replace(**{name: now})
     matrix, inputs = getattr(params, f"{side}_input_matrix"), arrays["inputs"]
@@ -189,11 +189,11 @@ def filter_chunk(
         >>> print(filtered.means[:, 0].round(2))
         [4.]
     """
-    _inputs.check_method(method)
+    _sequences.check_method(method)
     belief = _as_belief(belief)
     params, arrays = _params.convert(params, ("y", "inputs"), y=y, inputs=inputs, **vars(belief))
     data, belief = _params.check_data(params, arrays, lengths), Belief(*(arrays[name] for name in vars(belief)))
-    length, states = _inputs.sequence_shape("y", data.sequences)[1], params.initial_mean.shape
+    length, states = _sequences.sequence_shape("y", data.sequences)[1], params.initial_mean.shape
     _inputs.check_shape("belief.mean", belief.mean, states, data.sequences.shape[:-2] + states)
     for name, value, constraint in declared(params):
         if name.startswith("transition") and _params.varies(name, value):
@@ -202,7 +202,7 @@ def filter_chunk(
             )
             constraint.check(name, value[-1] if data.lengths is None else value[:0])
     if data.inputs is not None:
-        _inputs.check_sequence_values("inputs", data.inputs, data.lengths, missing=False)
+        _sequences.check_sequence_values("inputs", data.inputs, data.lengths, missing=False)
     following, result = _filter_chunk(params, belief, data, method)
     check_density(result.log_likelihood, (params, belief, data))
     return following, result

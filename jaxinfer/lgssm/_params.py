@@ -2,11 +2,10 @@
 
 from typing import Any, NamedTuple
 
-import jax
 import numpy as np
 from jax import Array
 
-from jaxinfer import _inputs
+from jaxinfer import _inputs, _sequences
 from jaxinfer.constraints import Replaceable, declared, field, parameters, positive_semidefinite
 
 
@@ -53,11 +52,10 @@ class Data(NamedTuple):
     @property
     def y(self) -> Array:
         """`(B, T, D)`."""
-        return _inputs.as_batch(self.sequences)
+        return _sequences.as_batch(self.sequences)
 
     def unbatch(self, results: Any) -> Any:
-        """Drop the batch axis of results if the data had none."""
-        return results if self.sequences.ndim == 3 else jax.tree.map(lambda x: x[0], results)
+        return _sequences.unbatch(results, self.sequences.ndim == 3)
 
 
 def varies(name: str, value: Any) -> bool:
@@ -72,8 +70,7 @@ def input_size(params: Params) -> int | None:
 
 def convert(params: Params, data: tuple[str, ...] = (), **others: Any) -> tuple[Params, dict[str, Any]]:
     """Bring the parameters and `others` to one dtype, and check the parameters' shapes apart from their time axes."""
-    if not isinstance(params, Params):
-        raise ValueError(f"params must be an lgssm.Params, but got {type(params).__name__}")
+    _inputs.check_type(params, Params)
     arrays = _inputs.as_floats(vars(params) | others, data)
     params = Params(**{name: arrays[name] for name in vars(params)})
     for name, ranks in (("initial_mean", (1,)), ("emission_matrix", (2, 3))):
@@ -101,7 +98,7 @@ def check_params(params: Params, length: int | None = None, longest: Any = None)
             unused = int(name.startswith("transition"))
             shapes = [(length - skip, *value.shape[1:]) for skip in (unused, 0)]
             _inputs.check_shape(name, value, *shapes, hint=f"; its first axis is time, and there are {length} steps")
-            value = _inputs.steps_in_use(value, length, longest, unused)
+            value = _sequences.steps_in_use(value, length, longest, unused)
         constraint.check(name, value)
 
 
@@ -123,16 +120,16 @@ def check_inputs(params: Params, inputs: Any, batch: int | None, length: int, le
     inputs = inputs if inputs.ndim == 3 else inputs[None]
     if params.emission_input_matrix is None:  # the last input of each sequence moves nothing
         lengths = (np.array([length]) if lengths is None else lengths) - 1
-    _inputs.check_sequence_values("inputs", inputs, lengths, missing=False)
+    _sequences.check_sequence_values("inputs", inputs, lengths, missing=False)
     return inputs
 
 
 def check_data(params: Params, arrays: dict[str, Any], lengths: Any, ahead: int = 0) -> Data:
     """Check converted `y` and `inputs` against the parameters, which with the inputs cover `ahead` more steps."""
     y = arrays["y"]
-    batch, length, _ = _inputs.sequence_shape("y", y, params.emission_matrix.shape[-2])
-    lengths = _inputs.as_lengths(lengths, y)
-    _inputs.check_sequence_values("y", y, lengths, missing=True)
+    batch, length, _ = _sequences.sequence_shape("y", y, params.emission_matrix.shape[-2])
+    lengths = _sequences.as_lengths(lengths, y)
+    _sequences.check_sequence_values("y", y, lengths, missing=True)
     length, ends = length + ahead, None if lengths is None else lengths + ahead
     check_params(params, length, ends)
     inputs = check_inputs(params, arrays["inputs"], batch if y.ndim == 3 else None, length, ends)

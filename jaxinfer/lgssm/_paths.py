@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from jaxinfer import _inputs
-from jaxinfer._inputs import Method
+from jaxinfer import _inputs, _sequences
 from jaxinfer._numerics import loops, small
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._public import on_any_mesh
+from jaxinfer._sequences import Method
 from jaxinfer.distributions import Gaussian, _gaussian
 from jaxinfer.lgssm import _jobs, _model, _params
 from jaxinfer.lgssm._engine import infer
@@ -86,7 +86,7 @@ def sample_posterior(
 
     For more draws, `jax.vmap` over keys; they share the covariances. The other arguments are those of `filter`.
     """
-    _inputs.check_method(method)
+    _sequences.check_method(method)
     params, data = _params.accept(params, y, inputs, lengths)
     states, likelihood = _sample_posterior(key, params, data, method)
     check_density(likelihood, (params, data))
@@ -114,10 +114,10 @@ def log_joint(params: Params, states: Any, y: Any, *, inputs: Any = None, length
     params, arrays = _params.convert(params, ("y", "inputs", "states"), y=y, inputs=inputs, states=states)
     data = _params.check_data(params, arrays, lengths)
     states = arrays["states"]
-    shape = _inputs.sequence_shape("states", states, len(params.initial_mean))
-    if shape[:2] != _inputs.sequence_shape("y", data.sequences)[:2]:
+    shape = _sequences.sequence_shape("states", states, len(params.initial_mean))
+    if shape[:2] != _sequences.sequence_shape("y", data.sequences)[:2]:
         raise ValueError(f"states must have the steps of y, {arrays['y'].shape}, but got {arrays['states'].shape}")
-    _inputs.check_sequence_values("states", states, data.lengths, missing=False)
+    _sequences.check_sequence_values("states", states, data.lengths, missing=False)
     return _log_joint(params, states, data)
 
 
@@ -127,7 +127,7 @@ def _log_joint(params: Params, states: Array, data: Data) -> Array:
     length = data.y.shape[1]
     ends = length if data.lengths is None else data.lengths
     active, moving = (_model.steps_before(end, length)[..., 0] for end in (ends, ends - 1))
-    states = jnp.where(active, _inputs.as_batch(states), 0)
+    states = jnp.where(active, _sequences.as_batch(states), 0)
 
     def term(target: Array, used: Array, matrix: Array, source: Array, offset: Array | None, cov: Array) -> Array:
         mean = _gaussian.apply(matrix, source) + (0 if offset is None else offset[..., 0])

@@ -31,10 +31,14 @@ class Sequential:
         return first, request.select(outputs) | {"step_log_probs": record["step_log_probs"]}
 
 
+def _varies(steps: Step) -> bool:
+    model = (steps.transition_matrix, steps.transition_noise, steps.emission_matrix, steps.emission_noise)
+    return any(len(leaf) > 1 for leaf in jax.tree.leaves(model))
+
+
 def _repeats(steps: Step) -> Array | None:
     """Whether each step acts on the covariances as the one before it did."""
-    model = (steps.transition_matrix, steps.transition_noise, steps.emission_matrix, steps.emission_noise)
-    if any(len(leaf) > 1 for leaf in jax.tree.leaves(model)):
+    if _varies(steps):
         return None
     masks = jax.tree.leaves((steps.observed, steps.active, _passes.moves(steps)))
     return jnp.pad(jnp.stack([(mask[1:] == mask[:-1]).all((1, 2, 3)) for mask in masks]).all(0), (1, 0))
@@ -55,7 +59,7 @@ class OnCpu:
         record = self.forward(RECORD, start, steps)
         first, outputs = cpu_loops.run(
             *_passes.backward(request.names, record, steps),
-            None if _repeats(steps) is None else jnp.pad(record["reused"][1:], (0, 1)),
+            None if _varies(steps) else jnp.pad(record["reused"][1:], (0, 1)),
             fuse=_is_small(steps),
             summed=request.summed,
             sources=record.get("sources"),

@@ -58,7 +58,7 @@ class Posterior(Replaceable):
 
 def num_params(params: Params) -> int:
     """The weights and any intercepts, less the sums to zero of softmax."""
-    _tables.check_type(params, Params)
+    _inputs.check_type(params, Params)
     size, *classes = np.shape(params.weights)
     return (size + _predictor.has_intercept(params)) * (classes[0] - 1 if classes else 1)
 

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer import _inputs
+from jaxinfer import _inputs, _sequences
 from jaxinfer._fitting import Fit, closed_form
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._public import pooling
@@ -72,7 +72,7 @@ def fit(
     pseudocount = as_pseudocount(pseudocount)
     if isinstance(symbols, Chunks):
         return _fit_chunks(Pieces(symbols, lengths, num_symbols, order), pseudocount, start == "pooled", sparse)
-    data = Data(*_inputs.as_symbol_sequences("symbols", symbols, num_symbols, lengths, missing=False))
+    data = Data(*_sequences.as_symbol_sequences("symbols", symbols, num_symbols, lengths, missing=False))
     if not _is_sparse(sparse, num_symbols, order, data.sequences.size):
         return _fit_dense(data, pseudocount, num_symbols, order, start == "pooled")
     if _inputs.is_traced(data):

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
-from jaxinfer import _charts, _inputs
+from jaxinfer import _charts, _inputs, _sequences
 from jaxinfer.constraints import Replaceable, declared, field, nonnegative, parameters, simplex
 
 
@@ -91,8 +91,7 @@ class Data(NamedTuple):
         return jnp.minimum(y, num_symbols - 1), used, sound
 
     def unbatch(self, result: Array) -> Array:
-        """Drop the batch axis of a result if the data had none."""
-        return result if self.sequences.ndim == 2 else result[0]
+        return _sequences.unbatch(result, self.sequences.ndim == 2)
 
 
 def nan_unless(sound: Array, x: Array) -> Array:
@@ -106,8 +105,7 @@ def num_contexts(num_symbols: int, shortest: int, longest: int) -> int:
 
 def convert(params: Params) -> Params:
     """Bring the probabilities to one dtype, and check their shapes."""
-    if not isinstance(params, Params):
-        raise ValueError(f"params must be a markov.Params, but got {type(params).__name__}")
+    _inputs.check_type(params, Params)
     table = params.transition_matrix
     if isinstance(table, SparseTransitions):
         if params.start_matrix is not None:
@@ -148,9 +146,9 @@ def accept_data(name: str, value: Any, num_symbols: int, lengths: Any) -> Data:
     """Convert and check sequences. Those of no steps come back as one step of padding."""
     x = _inputs.as_array(name, value)
     if x.ndim in (1, 2) and x.shape[-1] == 0:
-        _inputs.as_lengths(lengths, x, symbols=True)
+        _sequences.as_lengths(lengths, x, symbols=True)
         x, lengths = np.zeros((*x.shape[:-1], 1), np.int32), np.zeros(x.shape[:-1], np.int32)
-    return Data(*_inputs.as_symbol_sequences(name, x, num_symbols, lengths, missing=False))
+    return Data(*_sequences.as_symbol_sequences(name, x, num_symbols, lengths, missing=False))
 
 
 def num_params(params: Params) -> int:

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from jaxinfer import _inputs
+from jaxinfer import _sequences
 from jaxinfer._streams import Chunks, Stream
 from jaxinfer._streams.summaries import merge, merge_all, on_host
 from jaxinfer.markov._params import Data
@@ -17,7 +17,7 @@ class Pieces:
         self._stream = Stream(chunks, self._accept, {"symbols": chunks, "lengths": lengths}, (1, 2))
 
     def _accept(self, symbols: Any, lengths: Any) -> Data:
-        return Data(*_inputs.as_symbol_sequences("symbols", symbols, self.num_symbols, lengths, missing=False))
+        return Data(*_sequences.as_symbol_sequences("symbols", symbols, self.num_symbols, lengths, missing=False))
 
     def size(self) -> int:
         """The number of symbols."""

@@ -10,6 +10,7 @@ import pytest
 import statsmodels.api as sm
 from hypothesis import given
 from hypothesis import strategies as st
+from scipy.linalg import block_diag
 
 import jaxinfer as ji
 from jaxinfer import lgssm
@@ -30,6 +31,16 @@ def test_float32_matches_the_dense_gaussian(name, method):
     params, y = models.HARD[name]
     assert_close(lgssm.filter(params, y, method=method), in_float64(oracles.filter)(params, y), 1e-5)
     assert_close(lgssm.smooth(params, y, method=method), in_float64(oracles.smooth)(params, y), 5e-5)
+
+
+@pytest.mark.parametrize("name", models.HARD)
+def test_hard_models_stay_right_beside_many_other_states(name):
+    (params, y), (others, more) = models.HARD[name], models.ordinary(1, states=12, size=2)
+    both = jax.tree.map(lambda a, b: block_diag(a, b) if a.ndim == 2 else np.append(a, b), params, others)
+    found, expected = lgssm.smooth(both, np.hstack([y, more])), in_float64(oracles.smooth)(params, y)
+    states = len(params.initial_mean)
+    assert_close((found.means[:, :states], found.covs[:, :states, :states]), expected[:2], 5e-5)
+    assert_close(found.log_likelihood, expected[3] + in_float64(oracles.log_likelihood)(others, more), 1e-5)
 
 
 @pytest.mark.parametrize("method", METHODS)

@@ -14,7 +14,7 @@ from bench import hmm, lgssm
 from bench.harness import Contender, Job, measure
 from bench.sweep.cases import KEY, covariances, single, with_gaps
 from jaxinfer._numerics import cpu_loops, factor, nearest, rows, small
-from jaxinfer.distributions import Gaussian, _components, _gaussian_rows
+from jaxinfer.distributions import Gaussian, _gaussian_rows
 from jaxinfer.gmm import _products
 from jaxinfer.hmm import _backtrack
 from jaxinfer.lgssm import _engine
@@ -59,10 +59,6 @@ def _lloyd(x: Any, count: int = 8) -> Any:
     return ji.kmeans.fit_em(ji.kmeans.Params(x[:count]), x, **STEPS)
 
 
-def _factors(x: Any) -> Any:
-    return ji.factor_analysis.transform(ji.factor_analysis.Params(x[0], x[:3].T, 1 + x[1] ** 2), x)
-
-
 def edges() -> Iterator[tuple[str, int, Callable[[np.random.Generator, int], Call]]]:
     """A name, the last size before the change, and the call for a size."""
     smooth, baum_welch = ji.hmm.smooth, functools.partial(ji.hmm.fit_em, **STEPS)
@@ -71,19 +67,17 @@ def edges() -> Iterator[tuple[str, int, Callable[[np.random.Generator, int], Cal
     yield "lgssm.smooth, steps", cpu_loops.LONG - 1, lambda rng, n: _kalman(rng, length=n, gaps=False)
     for batch in (_engine.FEWEST_LANES - 1, _engine.BLOCK):
         yield "lgssm.smooth with gaps, sequences", batch, lambda rng, n: _kalman(rng, batch=n)
-    for states in (6, 16):
+    for states in (6, 16, 28):
         yield "hmm.smooth, states", states, lambda rng, n: _chain(rng, smooth, n)
     yield "hmm.viterbi, states", _backtrack.FEW_STATES, lambda rng, n: _chain(rng, ji.hmm.viterbi, n)
     yield "hmm.smooth, steps", 1279, lambda rng, n: _chain(rng, smooth, length=n)
     for batch in (42, 128):
         yield "hmm.smooth, sequences", batch, lambda rng, n: _chain(rng, smooth, length=1000, batch=n)
     yield "hmm.fit_em, features", _gaussian_rows.FEW_FEATURES, lambda rng, n: _chain(rng, baum_welch, Gaussian=n)
-    yield "hmm.fit_em, symbols", _components.FEW_SYMBOLS, lambda rng, n: _chain(rng, baum_welch, categorical=n)
     yield "least squares, features", rows.NARROW, lambda rng, n: _table(rng, _least_squares, n)
     yield "least squares, rows", rows.BLOCK_ROWS, lambda rng, n: _table(rng, _least_squares, count=n)
     yield "linear prediction, features", 32, lambda rng, n: _table(rng, _prediction, n)
     yield "linear prediction, rows", ROWS - 1, lambda rng, n: _table(rng, _prediction, count=n)
-    yield "factor_analysis.transform, features", 32, lambda rng, n: _table(rng, _factors, n)
     yield "kmeans.fit_em, features", nearest.FEW_FEATURES, lambda rng, n: _table(rng, _lloyd, n)
     yield "kmeans.fit_em, clusters", 16, lambda rng, n: _table(rng, functools.partial(_lloyd, count=n), 3)
     for features in (_products.FEWEST_FEATURES - 1, _products.MOST_FEATURES):

@@ -55,9 +55,8 @@ def main() -> None:
     for name, operations, *call in kernels(np.random.default_rng(0)):
         seconds, traffic = _timed(*call)
         floor = max(N * operations / rate, traffic / bandwidth)
-        print(
-            f"| {name} | {operations:,} | {traffic / N:.0f} | {floor * 1e3:.2f} | {seconds * 1e3:.1f} | {seconds / floor:.0f}x |"
-        )
+        times = f"{floor * 1e3:.2f} | {seconds * 1e3:.1f} | {seconds / floor:.0f}x"
+        print(f"| {name} | {operations:,} | {traffic / N:.0f} | {times} |")
 
 
 if __name__ == "__main__":

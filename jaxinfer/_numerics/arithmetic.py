@@ -26,7 +26,7 @@ def is_tiny(states: int, lanes: int) -> bool:
 
 def suits_library(states: int, lanes: int) -> bool:
     """Whether a product with one matrix for all lanes is faster as a library call."""
-    return states > 16 and not is_tiny(states, lanes)
+    return states > 28 and not is_tiny(states, lanes)
 
 
 class Numbers:

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxinfer._numerics import draws, factor, nearest, small
 from jaxinfer._numerics.arithmetic import log
-from jaxinfer._numerics.columns import sum_in_blocks
+from jaxinfer._numerics.columns import BLOCK_ENTRIES, sum_in_blocks
 from jaxinfer._numerics.small import from_lanes, to_lanes
 from jaxinfer.distributions import _discrete, _gaussian, _gaussian_fit, _gaussian_rows
 from jaxinfer.distributions._discrete import Categorical, Poisson
@@ -20,8 +20,8 @@ from jaxinfer.distributions._gaussian_fit import has_weight
 
 Components = Gaussian | DiagonalGaussian | Categorical | Poisson
 
-# Up to this many symbols, weights are tallied by a product, which is faster than a scatter.
-FEW_SYMBOLS = 128
+# A running sum of weights takes about this many rows, beyond which it would lose digits.
+TALLIED = 4096
 
 
 class Refit(NamedTuple):
@@ -66,11 +66,10 @@ def refit_probs(probs: Array, counts: Array, pseudocount: Array | float) -> Refi
 
 
 def _tally(symbols: Array, weights: Array, size: int) -> Array:
-    if size > FEW_SYMBOLS:
+    def block(symbols: Array, weights: Array) -> Array:
         return jnp.zeros((size, len(weights)), weights.dtype).at[symbols].add(weights.T, wrap_negative_indices=False).T
-    return sum_in_blocks(
-        lambda s, w: small.inner_products(w, jax.nn.one_hot(s, size, dtype=w.dtype, axis=0)), size, symbols, weights
-    )
+
+    return sum_in_blocks(block, BLOCK_ENTRIES / max(TALLIED, 4 * size), symbols, weights)
 
 
 def summarize(components: Components, data: Any, weights: Array, frozen: frozenset[str] = frozenset()) -> Any:

@@ -17,22 +17,20 @@ from jaxinfer.factor_analysis import _posterior
 from jaxinfer.factor_analysis._params import Params, accept
 from jaxinfer.factor_analysis._posterior import Posterior, Shared
 
-# Up to this many features, one product with the posteriors of unit rows is the faster way.
-NARROW = 32
+# Up to this many features, many rows get their factors from one product with those of the unit rows.
+WIDEST = 1024
 
 
-def _for_each(read: Callable[[Posterior, Array], Any], params: Params, x: Array) -> Any:
-    """Join `read(posterior, rows)` over blocks of rows."""
+def _for_each(read: Callable[[Posterior, Array], Any], params: Params, x: Array, errors: bool = False) -> Any:
+    """Join `read(posterior, rows)` over blocks of rows. Only with `errors` may it use those of the posterior."""
     loadings, noise = params.loadings, jnp.where(params.noise_variance > 0, params.noise_variance, jnp.nan)
 
     def whole() -> Any:
         shared, blocks = Shared.of(loadings, noise), Blocks.of(len(x), _posterior.entries(loadings, False))
-        if not loadings.size <= len(loadings) ** 2 <= min(len(x), NARROW**2):
+        if errors or len(loadings) > min(len(x) // 2, WIDEST):
             return blocks.each(lambda x: read(shared.posterior((x - params.mean).T), x), x)
-        # The posterior is linear in a row.
         unit = shared.posterior(jnp.eye(len(loadings), dtype=x.dtype))
-        means, errors = (_tables.project(x, params.mean, matrix.T).T for matrix in unit[:2])
-        return read(unit._replace(means=means, errors=errors), x)
+        return read(unit._replace(means=_tables.project(x, params.mean, unit.means.T).T), x)
 
     def with_gaps() -> Any:
         blocks = Blocks.of(len(x), _posterior.entries(loadings, True))
@@ -45,7 +43,7 @@ def _for_each(read: Callable[[Posterior, Array], Any], params: Params, x: Array)
 
 @compiled()
 def _log_prob(params: Params, x: Array) -> Array:
-    return _for_each(lambda found, _: -jnp.add(*found.terms(params.noise_variance)) / 2, params, x)
+    return _for_each(lambda found, _: -jnp.add(*found.terms(params.noise_variance)) / 2, params, x, errors=True)
 
 
 @on_any_mesh
@@ -101,7 +99,7 @@ def transform(params: Params, x: Any) -> Array:
 @compiled()
 def _impute(params: Params, x: Array) -> Array:
     def read(found: Posterior, x: Array) -> Array:
-        return jnp.where(jnp.isfinite(x), x, params.mean + (params.loadings @ found.means).T)
+        return jnp.where(jnp.isfinite(x), x, params.mean + small.rows_times(found.means.T, params.loadings.T))
 
     return _for_each(read, params, x)
 

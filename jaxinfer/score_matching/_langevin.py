@@ -117,9 +117,9 @@ def sample(key: Array, log_density: LogDensity, params: Any, initial_points: Any
         3e+01
     """
     density, params, table = accept(log_density, params, _tables.as_matrix("initial_points", initial_points))
-    draws = _sample(key, density, params, table.x, -(-_inputs.as_count("num_steps", num_steps) // STAGES))
-    if _inputs.gave_nan(draws, (params, table)):
+    points = _sample(key, density, params, table.x, -(-_inputs.as_count("num_steps", num_steps) // STAGES))
+    if _inputs.gave_nan(points, (params, table)):
         _tables.check_finite(initial_points=table.x)
-        row = jnp.isnan(draws).any(1).argmax()
+        row = jnp.isnan(points).any(1).argmax()
         raise ValueError(f"log_density and its score must be finite at initial_points, but are not at row {row}")
-    return draws
+    return points

@@ -80,6 +80,8 @@ def _turn(contender: Contender) -> float:
     with contender.settings():
         while not times or time.perf_counter() < end:
             times.append(_timed(contender._replace(settings=nullcontext))[0])
+    if contender.settings is not nullcontext:
+        time.sleep(TURN)  # a BLAS keeps its threads spinning for about so long after its last call
     return statistics.median(times)
 
 

@@ -234,13 +234,14 @@ def markov(rng: np.random.Generator, size: Size) -> Iterator[Case]:
 
 
 def ar(rng: np.random.Generator, size: Size) -> Iterator[Case]:
+    from statsmodels.tsa.vector_ar import util
     from statsmodels.tsa.vector_ar.var_model import VARProcess
 
     m, length, features, order = ji.ar, size.rows, size.features // 3 + 1, size.components // 2
     turns = np.linalg.qr(rng.normal(size=(order, features, features)))[0]
     p = single(m.Params(0.8 / order * turns, rng.normal(size=features), covariances(rng, features)))
     y, wide = np.asarray(m.sample(KEY, p, length)), jax.tree.map(np.float64, p)
-    model = VARProcess(wide.coefficients, wide.offset, wide.noise_cov, _params_info={"k_trend": 1})
+    model = VARProcess(wide.coefficients, wide.offset[:, None], wide.noise_cov, _params_info={"k_trend": 1})
     model.exog, model.trend, model.n_totobs = None, "c", length
 
     def log_prob() -> float:
@@ -259,7 +260,10 @@ def ar(rng: np.random.Generator, size: Size) -> Iterator[Case]:
     forecast = {"statsmodels": lambda: (model.forecast(y[-order:], AHEAD), model.mse(AHEAD))}
     yield Case("forecast", lambda p, y: m.forecast(p, y, AHEAD), (p, y), forecast)
     yield drawn(
-        "sample", lambda key, p: m.sample(key, p, length), (p,), {"statsmodels": lambda: model.simulate_var(length)}
+        "sample",
+        lambda key, p: m.sample(key, p, length),
+        (p,),
+        {"statsmodels": lambda: util.varsim(wide.coefficients, wide.offset, wide.noise_cov, length)},
     )
     yield Case("is_stable", m.is_stable, (p,), {"statsmodels": model.is_stable})
     law = {"statsmodels": lambda: (model.mean(), model.acf())}

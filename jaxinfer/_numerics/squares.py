@@ -31,7 +31,15 @@ def _columns(rows: Rows, function: Callable[[Array], Array], summed: bool = Fals
 
 def moments(rows: Rows) -> Array:
     """The weighted products of ones, regressors and targets with each other."""
-    return _columns(rows, lambda columns: inner_products(columns, columns), summed=True)
+
+    def products(columns: Array) -> Array:
+        if rows.is_narrow or columns.shape[1] % 2:
+            return inner_products(columns, columns)
+        # XLA:CPU gives a product with a small result to one thread, and shares out a batch of them.
+        halves = columns.T.reshape(2, -1, len(columns))
+        return jnp.einsum("pbi,pbj->pij", halves, halves, precision="highest").sum(0)
+
+    return _columns(rows, products, summed=True)
 
 
 def floors_of(rows: Rows) -> Array:

@@ -48,8 +48,12 @@ def _outputs(wanted: tuple[str, ...], method: Method, params: Params, data: Data
     chain = _params.build(params, _params.prepare(params, data))
     outputs = infer(frozenset(wanted) - {"predicted"}, method, chain)
     if "predicted" in wanted:  # apart from the loop, so that the compiler can drop it
-        matrices, probs = jnp.moveaxis(chain.transitions[0], -1, 0), outputs["filtered"]
-        moved = probs @ matrices[0] if len(matrices) == 1 else jnp.einsum("bti,tij->btj", probs, matrices)
+        probs = outputs["filtered"]
+        matrices = _params.transitions(params, probs.shape[1], chain.lengths.max())
+        if len(matrices) == 1:
+            moved = small.rows_times(probs, matrices[0])
+        else:
+            moved = small.sum_along(probs[..., None] * matrices, 2)[:, :, 0]
         time = jnp.arange(probs.shape[1])[:, None]
         moved = jnp.where(time == 0, chain.initial, jnp.roll(moved, 1, 1))
         outputs["predicted"] = jnp.where(time < chain.lengths[:, None, None], moved, 0)

@@ -145,12 +145,10 @@ def are_near_zero(x: Array, ranges: Any) -> Array:
 
 
 def check_variation(name: str, x: Any) -> None:
-    if (x.dtype.itemsize < 8 and not were_narrowed()) or x.size < 2:
+    columns, resolved = x.shape[-1] if x.ndim > 1 else 1, 1 / (4 * ERASED * np.finfo(np.float32).eps)
+    if (x.dtype.itemsize < 8 and not were_narrowed()) or x.size <= columns:
         return
-    columns = x.shape[-1] if x.ndim > 1 else 1
-    if assume(lambda x: are_near_zero(x.reshape(-1, columns), 1 / (4 * ERASED * np.finfo(np.float32).eps)), x):
-        return
-    if is_hidden(x):
+    if assume(lambda x: are_near_zero(x.reshape(-1, columns), resolved), x) or is_hidden(x):
         return
     x = np.asarray(x).reshape(-1, columns)
     spread, size = extent(glance(x))

@@ -10,6 +10,7 @@ from jax import Array, lax
 from jaxinfer import _inputs
 from jaxinfer._inputs import check_broadcast
 from jaxinfer._numerics import draws, factor, small
+from jaxinfer._numerics.batching import everywhere
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import from_lanes, to_lanes
 from jaxinfer._public import on_any_mesh
@@ -182,7 +183,7 @@ def log_density(g: Normal, x: Array, scale: Array | float = 0) -> Array:
         cov = jnp.where(present[..., None] & present[..., None, :], g.cov, jnp.eye(x.shape[-1], dtype=x.dtype))
         return _full_log_density(cov, error, slack, present)
 
-    return lax.cond(present.all(), lambda: _full_log_density(g.cov, error, slack, True), with_gaps)
+    return lax.cond(everywhere(present), lambda: _full_log_density(g.cov, error, slack, True), with_gaps)
 
 
 @compiled("shape")

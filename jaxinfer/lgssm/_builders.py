@@ -11,6 +11,7 @@ from jax.scipy.linalg import block_diag
 
 from jaxinfer import _inputs
 from jaxinfer._numerics import loops, small
+from jaxinfer._numerics.batching import everywhere
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import matmul, transpose
 from jaxinfer._public import on_any_mesh
@@ -167,7 +168,7 @@ def _discretize(drift: Array, diffusion: Array, dt: Array) -> tuple[Array, Array
         return loops.select(level < halvings, doubled, state)
 
     def double_if_needed(state: tuple[Array, Array], level: Array) -> tuple[tuple[Array, Array], None]:
-        return lax.cond((level < halvings).any(), double, lambda state, _: state, state, level), None
+        return lax.cond(everywhere(level >= halvings), lambda state, _: state, double, state, level), None
 
     # In a chain of integrators, an entry of Q starts at the power 2K - 1 of the step.
     orders = jnp.arange(14 + min(2 * size, 16), 1, -1, dtype=dt.dtype)

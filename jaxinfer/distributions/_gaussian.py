@@ -1,6 +1,7 @@
 """Multivariate normal distributions."""
 
 import math
+from collections.abc import Callable
 from typing import Any
 
 import jax
@@ -10,7 +11,7 @@ from jax import Array, lax
 from jaxinfer import _inputs
 from jaxinfer._inputs import check_broadcast
 from jaxinfer._numerics import draws, factor, small
-from jaxinfer._numerics.batching import everywhere
+from jaxinfer._numerics.batching import branch, everywhere
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import from_lanes, to_lanes
 from jaxinfer._public import on_any_mesh
@@ -153,37 +154,45 @@ def error_log_densities(error: Array, variance: Array, slack: Array) -> Array:
     return jnp.where(fixed, jnp.where(jnp.abs(error) > slack, -jnp.inf, 0 * error), terms)
 
 
-def _independent_log_density(error: Array, variance: Array, slack: Array, present: Array | bool) -> Array:
-    return small.sum_along(jnp.where(present, error_log_densities(error, variance, slack), 0), -1)[..., 0]
-
-
-def _full_log_density(cov: Array, error: Array, size: Array, present: Array | bool) -> Array:
+def _full_log_density(cov: Array, error: Array, size: Callable[[], Array], present: Array | bool) -> Array:
+    """`size()` is that of the terms of the errors, which matters only if a covariance is singular."""
     basis, weights, inverse = decompose(cov)
-    slack = apply(jnp.abs(inverse), size)
+    free, eye = weights != 0, jnp.eye(cov.shape[-1], dtype=cov.dtype)
+    sources, variances = apply(inverse, error), jnp.where(free, weights, 1)
+    squares = small.sum_along(small.stored((sources * (free * lax.rsqrt(variances))) ** 2), -1)[..., 0]
+    normalizer = jnp.where(free & present, jnp.log(2 * jnp.pi * variances), 0).sum(-1)
     # The sources with variance span a subspace, whose volume the basis stretches.
-    used = jnp.where(weights[..., None, :] == 0, 0, basis)
-    stretch = used.mT @ used + jnp.eye(cov.shape[-1], dtype=cov.dtype) * (weights == 0)[..., None]
-    singular = (weights == 0).any(-1)
-    stretch = jnp.where(singular[..., None, None], stretch, jnp.eye(cov.shape[-1], dtype=cov.dtype))
-    log_stretch = 0.5 * jnp.linalg.slogdet(stretch)[1]
-    return _independent_log_density(apply(inverse, error), weights, slack, present) - log_stretch
+    used = jnp.where(free[..., None, :], basis, 0)
+    stretch = jnp.where(free.all(-1)[..., None, None], eye, used.mT @ used + eye * ~free[..., None])
+
+    def strays() -> Array:
+        slack = ROUNDINGS * jnp.finfo(cov.dtype).eps * apply(jnp.abs(inverse), size())
+        return (~free & (jnp.abs(sources) > slack)).any(-1)
+
+    off = lax.cond(everywhere(free), lambda: jnp.zeros(squares.shape, bool), strays)
+    return jnp.where(off, -jnp.inf, -(squares + normalizer + jnp.linalg.slogdet(stretch)[1]) / 2)
 
 
 @compiled()
 def log_density(g: Normal, x: Array, scale: Array | float = 0) -> Array:
     """`g.log_prob(x)` without checks. `scale` is the size of any terms that cancelled in `x` or the mean."""
-    present = ~jnp.isnan(x)
-    x = jnp.where(present, jnp.where(jnp.isinf(x), jnp.nan, x), g.mean)
-    error = x - g.mean
-    slack = lax.stop_gradient(ROUNDINGS * jnp.finfo(x.dtype).eps * (jnp.abs(x) + jnp.abs(g.mean) + g.stddev + scale))
-    if isinstance(g, DiagonalGaussian):
-        return _independent_log_density(error, g.variance, slack, present)
+
+    def errors(present: Array | bool) -> Array:
+        return jnp.where(present, jnp.where(jnp.isinf(x), jnp.nan, x), g.mean) - g.mean
+
+    def size() -> Array:
+        law, point, terms = lax.stop_gradient((g, x, scale))
+        return jnp.abs(jnp.where(jnp.isnan(point), law.mean, point)) + jnp.abs(law.mean) + law.stddev + terms
 
     def with_gaps() -> Array:
+        present = ~jnp.isnan(x)
         cov = jnp.where(present[..., None] & present[..., None, :], g.cov, jnp.eye(x.shape[-1], dtype=x.dtype))
-        return _full_log_density(cov, error, slack, present)
+        return _full_log_density(cov, errors(present), size, present)
 
-    return lax.cond(everywhere(present), lambda: _full_log_density(g.cov, error, slack, True), with_gaps)
+    if isinstance(g, DiagonalGaussian):
+        terms = error_log_densities(errors(~jnp.isnan(x)), g.variance, ROUNDINGS * jnp.finfo(x.dtype).eps * size())
+        return small.sum_along(jnp.where(jnp.isnan(x), 0, terms), -1)[..., 0]
+    return branch(None, jnp.isnan(x), lambda: _full_log_density(g.cov, errors(True), size, True), with_gaps)
 
 
 @compiled("shape")

@@ -10,6 +10,7 @@ from jax.scipy.linalg import solve_triangular
 
 from jaxinfer import _inputs, _tables
 from jaxinfer._numerics import draws, small
+from jaxinfer._numerics.batching import everywhere
 from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled, qr
 from jaxinfer._numerics.factor import safe_sqrt
@@ -78,7 +79,7 @@ def _transform(params: Params, x: Array) -> Array:
         blocks = Blocks.of(len(x), _posterior.entries(mixing, False))
         return blocks.each(lambda x: _noisy.shifted(shared.posterior((x - params.mean).T), _heavy(params))[0].T, x)
 
-    return lax.cond(plain, exact, noisy)
+    return lax.cond(everywhere(plain), exact, lambda: lax.cond(plain, exact, noisy))
 
 
 @on_any_mesh

@@ -44,7 +44,8 @@ def _of_parameters(params: Replaceable) -> int:
 
 
 @functools.cache
-def _judge(kind: type) -> int | Callable[[Any], int]:
+def _judge(kind: Any) -> int | Callable[[Any], int]:
+    """The verdict on all values of a type, or the function that gives it for each. Cached, since every call asks."""
     if kind is np.ndarray or issubclass(kind, np.generic):
         return _of_numpy
     if issubclass(kind, Replaceable) and kind.__module__.startswith("jaxinfer."):
@@ -56,12 +57,12 @@ def _judge(kind: type) -> int | Callable[[Any], int]:
 
 
 def _kind(x: Any) -> int:
-    judge: Any = _judge(type(x))  # type: ignore[arg-type]
-    return judge if judge.__class__ is int else judge(x)
+    judge = _judge(x.__class__)
+    return judge if isinstance(judge, int) else judge(x)
 
 
-def compiled_whole[**P, R](function: Callable[P, R], in_python: Callable[P, R]) -> Callable[P, R]:
-    """`in_python`, which equals `function` where there is no mesh. Options that are annotated as such are static."""
+def compiled_whole[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """The same function, compiled where its arguments allow. Those that are annotated as options are static."""
     parameters = inspect.signature(function).parameters
 
     def build(narrowed: bool) -> Any:
@@ -71,7 +72,7 @@ def compiled_whole[**P, R](function: Callable[P, R], in_python: Callable[P, R]) 
                 return None, None
             try:
                 with values.noting(assumptions := values.Assumptions(narrowed)):
-                    return in_python(*args, **kwargs), functools.reduce(operator.and_, assumptions.conditions, True)
+                    return function(*args, **kwargs), functools.reduce(operator.and_, assumptions.conditions, True)
             except values.NeededError:
                 return None, None
 
@@ -89,6 +90,6 @@ def compiled_whole[**P, R](function: Callable[P, R], in_python: Callable[P, R]) 
                 fine = None  # Python says what is wrong in the user's terms
             if fine is not None and np.asarray(fine):
                 return result
-        return in_python(*args, **kwargs)
+        return function(*args, **kwargs)
 
     return call

@@ -12,8 +12,7 @@ from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.factor import safe_sqrt
 from jaxinfer._numerics.least_squares import precise_dot
 from jaxinfer._numerics.rows import Rows, rough_mean
-from jaxinfer._numerics.values import assume
-from jaxinfer._streams import Chunks
+from jaxinfer._streams import Chunks, when
 from jaxinfer._streams.stand_ins import stand_ins
 from jaxinfer._tables import Table
 from jaxinfer.constraints import Constraint, Replaceable, declared
@@ -97,15 +96,19 @@ def check_hyperparameter(name: str, value: Any, constraint: Constraint, shapes: 
 
 def check_resolved(weights: Array, table: Table) -> None:
     """Refuse a concrete fit without a prior that gave a feature no weight because its squares underflow."""
-    if assume(lambda w: w.reshape(len(w), -1).any(1), weights) or _inputs.is_traced((weights, table)):
-        return
-    for column in np.flatnonzero(~np.asarray(weights).reshape(table.x.shape[1], -1).any(1)):
-        spread = float(np.ptp(np.asarray(table.x)[:, column]))
-        if 0 < spread < 100 * np.sqrt(np.finfo(table.x.dtype).tiny):
-            raise ValueError(
-                f"x varies by only {spread:.3g} in feature {column}, whose square underflows {table.x.dtype}; give it "
-                "in smaller units, or leave it out"
-            )
+    least = 100 * np.sqrt(np.finfo(table.x.dtype).tiny)
+
+    def faults(xp: Any, weights: Array, x: Array) -> Array:
+        unused = ~weights.reshape(x.shape[1], -1).any(1)
+        # Only a feature without weight is worth a pass over the rows.
+        spreads = when(~unused, lambda: xp.zeros(len(unused), x.dtype), lambda: xp.ptp(x, 0))
+        return unused & (spreads > 0) & (spreads < least)
+
+    if place := _inputs.first_fault(faults, weights, table.x):
+        raise ValueError(
+            f"x varies by only {np.ptp(np.asarray(table.x)[:, place[0]]):.3g} in feature {place[0]}, whose square "
+            f"underflows {table.x.dtype}; give it in smaller units, or leave it out"
+        )
 
 
 def local_center(params: Any, table: Table) -> Array:

@@ -1,6 +1,6 @@
 """The decorators of public functions, which let them take arrays on any kind of mesh, and check the place of a key.
 
-Inside such a function, all mesh axes are automatic.
+Inside such a function, all mesh axes are automatic. Without a mesh, `_plain` compiles it whole.
 """
 
 import functools
@@ -93,7 +93,7 @@ def on_any_mesh[**P, R](function: Callable[P, R], *, per_item: bool = True) -> C
         with use_abstract_mesh(mesh):
             return jax.tree.map(restore, results)
 
-    return compiled_whole(function, wrapped)
+    return compiled_whole(wrapped)
 
 
 def pooling[**P, R](function: Callable[P, R]) -> Callable[P, R]:

@@ -84,6 +84,7 @@ def as_symbols(name: str, value: Any, num_symbols: int | None, *, missing: bool,
     `lengths`, the last axis is time and padding is not looked at.
     """
     x, limit = as_array(name, value), 2**31 - 256 if num_symbols is None else num_symbols
+    x = x if is_remote(x) else _on_host(x)
 
     def faults(xp: Any, x: Any, lengths: Any) -> Any:
         valid = (x < limit) & (x == xp.floor(x)) if kind_of(x.dtype) is jnp.floating else x < limit
@@ -91,6 +92,8 @@ def as_symbols(name: str, value: Any, num_symbols: int | None, *, missing: bool,
         bad = ~(valid | ((x < 0) & (x != -np.inf)) | (x != x)) if missing else ~valid
         return bad if lengths is None else bad & (np.arange(x.shape[-1]) < lengths.reshape(*x.shape[:-1], 1))
 
+    if isinstance(x, np.ndarray) and x.dtype.kind in "iu" and x.size and -missing <= x.min() <= x.max() < limit:
+        return x.astype(np.int32, copy=False)
     if x.dtype.itemsize < 4:
         x = x.astype(np.float32 if kind_of(x.dtype) is jnp.floating else np.int32)
     if (where := first_fault(faults, x, lengths)) is not None:
@@ -101,8 +104,7 @@ def as_symbols(name: str, value: Any, num_symbols: int | None, *, missing: bool,
             f"{name} must hold symbols, whole numbers {expected}, but holds "
             f"{'an infinite value' if np.isinf(value) else format(value, '.10g')} at {list(where)}{advice}"
         )
-    xp: Any = jnp if is_remote(x) or is_tracer(x) else np
-    x = xp.asarray(x)
+    xp: Any = np if isinstance(x, np.ndarray) else jnp
     if x.dtype == np.int32:
         return xp.maximum(x, -1) if missing else xp.where(x < 0, limit, x)
     bad = faults(xp, x, None)
@@ -125,7 +127,8 @@ def at_step(name: str, value: Any, step: Any) -> Any:
     """The entry of a field that varies in time; NaN for a traced `step` out of range."""
     if step is None:
         raise ValueError(f"{name} varies in time, so step= must say which entry to use")
-    if assume(lambda step: (step >= 0) & (step < len(value)), step) or is_traced(step):
+    is_index = isinstance(step, Array) and step.shape == () and kind_of(step.dtype) is jnp.integer
+    if (is_index and assume(lambda step: (step >= 0) & (step < len(value)), step)) or is_traced(step):
         return jnp.asarray(value).at[step].get(mode="fill", wrap_negative_indices=False)
     if as_count("step", step, 0) >= len(value):
         raise ValueError(f"step must be under the {len(value)} entries of {name}, but got {step}")

@@ -44,6 +44,7 @@ def test_a_repeat_with_other_values_traces_nothing(name, work):
 def test_closed_forms_and_numpy_defaults_are_checked_in_the_program(work):
     for call in (
         lambda: ji.linear_regression.fit(np.float64(X), np.float64(Y)),
+        lambda: ji.linear_regression.fit(X * np.float32([1, 0, 1]), Y),
         lambda: ji.pca.fit(X, 2),
         lambda: ji.markov.log_prob(CHAIN, np.array([0, 2, 1])),
         lambda: ji.distributions.marginal(HMM.emission, (1,)),
@@ -58,6 +59,8 @@ def test_whole_numbers_that_are_data_share_a_program(work):
     assert work(lambda: ji.hmm.advance(varying, belief, step=1)) == ([], 0)
     with pytest.raises(ValueError, match="step must be under the 2 entries"):
         ji.hmm.advance(varying, belief, step=2)
+    with pytest.raises(ValueError, match="step must be an integer"):
+        ji.hmm.advance(varying, belief, step=True)
 
 
 def test_a_compiled_call_still_refuses_what_only_looks_like_its_arguments():

@@ -12,12 +12,13 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jax import Array
 
-from jaxinfer._numerics.values import assume, is_hidden, is_remote, were_narrowed
+from jaxinfer._numerics.values import assume, is_hidden, is_remote
 
 # Float64 data are refused when their spread is under this many float32 rounding errors of their size.
 ERASED = 8
+# A feature is distant if it lies this many of its ranges from zero.
+DISTANT = 16
 
 
 def is_tracer(tree: Any) -> bool:
@@ -139,18 +140,16 @@ def glance(x: np.ndarray) -> np.ndarray:
     return x[:: 1 + len(x) // 64]
 
 
-def are_near_zero(x: Array, ranges: Any) -> Array:
-    """Whether each traced column lies within so many of its ranges from zero."""
-    return ranges * (jnp.nanmax(x, 0) - jnp.nanmin(x, 0)).astype(float) >= jnp.nanmax(jnp.abs(x), 0)
+def distant_columns(x: np.ndarray) -> np.ndarray:
+    """Which features lie so far from zero, at a `glance`, that rounding them costs digits of their variation."""
+    spread, size = extent(glance(x.reshape(-1, x.shape[-1] if x.ndim > 1 else 1)))
+    return ~(DISTANT * spread >= size)
 
 
 def check_variation(name: str, x: Any) -> None:
-    columns, resolved = x.shape[-1] if x.ndim > 1 else 1, 1 / (4 * ERASED * np.finfo(np.float32).eps)
-    if (x.dtype.itemsize < 8 and not were_narrowed()) or x.size <= columns:
+    if x.dtype.itemsize < 8 or x.size == 0 or is_hidden(x):
         return
-    if assume(lambda x: are_near_zero(x.reshape(-1, columns), resolved), x) or is_hidden(x):
-        return
-    x = np.asarray(x).reshape(-1, columns)
+    x = np.asarray(x).reshape(-1, x.shape[-1] if x.ndim > 1 else 1)
     spread, size = extent(glance(x))
     for column in np.flatnonzero(~(spread > 2 * ERASED * np.finfo(np.float32).eps * size)):
         spread[column], size[column] = extent(x[:, column])

@@ -15,12 +15,9 @@ from jaxinfer._numerics.blocks import Blocks
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.rows import rough_mean
 from jaxinfer._numerics.small import rows_times, stored
-from jaxinfer._numerics.values import assume, were_narrowed
 from jaxinfer._streams import Stream, example, fold
 from jaxinfer.constraints import declared, nonnegative, with_fields
 
-# A column of wide numbers is shifted before it is rounded to float32, if it lies this many ranges from zero.
-DISTANT = 16
 # `project` centres so many entries at a time.
 PROJECTED = 2**22
 
@@ -77,7 +74,9 @@ def _shift_for(x: np.ndarray) -> np.ndarray | None:
     _inputs.check_variation("x", x)
     few = _inputs.glance(x)
     spread, size = _inputs.extent(few)
-    distant = (DISTANT * spread < size) & (spread > np.finfo(np.float32).eps * size) & (size < np.finfo(np.float32).max)
+    distant = (
+        _inputs.distant_columns(x) & (spread > np.finfo(np.float32).eps * size) & (size < np.finfo(np.float32).max)
+    )
     return np.where(distant, few[len(few) // 2], 0).astype(np.float32) if distant.any() else None
 
 
@@ -108,10 +107,6 @@ def accept(
     ignored = ("sample_weight", "y") if labels else ("sample_weight",)
     dtype = _inputs.common_float(values, {name: a for name, a in arrays.items() if name not in ignored})
     x, shift = as_matrix("x", arrays.pop("x"), features), None
-    if were_narrowed() and origin is None:
-        _inputs.check_variation("x", x)
-    elif were_narrowed():
-        assume(lambda x: _inputs.are_near_zero(x, DISTANT), x)
     if dtype == np.float32 and x.dtype != dtype and x.dtype.itemsize >= 4 and not _inputs.is_traced(x):
         if isinstance(origin, str):
             shift = _shift_for(np.asarray(x))

@@ -164,7 +164,7 @@ for module, params in ((ji.factor_analysis, FACTORS), (ji.kmeans, CENTERS), (ji.
 for module in (ji.kmeans, ji.gmm):
     add(module, "fit", ONE, X, call=scaled(2, key=(KEY,), num_restarts=2, **FEW))
 
-PRECISIONS = np.float32([0.1, 0.2, 0.3])
+PRECISIONS, SGD = np.float32([0.1, 0.2, 0.3]), optax.sgd(1e-3)
 add(ji.score_matching, "loss score", PRECISIONS, X, call=lambda f, *a: f(density, *a))
 add(ji.score_matching, "sliced_loss", PRECISIONS, X, call=lambda f, *a: f(KEY, density, *a))
 add(ji.score_matching, "denoising_loss", PRECISIONS, X, call=lambda f, *a: f(KEY, density, *a, 0.5))
@@ -174,7 +174,7 @@ add(
     "fit",
     ONE,
     X,
-    call=lambda f, s, x: f(density, PRECISIONS, times(s, x), optimizer=optax.sgd(1e-3), **FEW),
+    call=lambda f, s, x: f(density, PRECISIONS, times(s, x), optimizer=SGD, **FEW),
 )
 add(ji.score_matching, "fit_exponential_family", ONE, X, call=lambda f, s, x: f(jnp.square, times(s, x)))
 add(ji, "minimize", ONE, X, Y, call=lambda f, s, x, y: f(misfit, LINEAR, times(s, x), y))

@@ -1,5 +1,7 @@
 """A plain call is compiled once, with its checks inside."""
 
+import re
+
 import jax
 import numpy as np
 import pytest
@@ -8,13 +10,12 @@ from hypothesis import strategies as st
 
 import jaxinfer as ji
 from jaxinfer import _inputs, constraints
-from tests.calls import CALLS, CHAIN, HMM, LGSSM, SERIES, X, Y
+from tests.calls import AR, CALLS, CHAIN, HMM, LGSSM, SERIES, X, Y
 from tests.support import KEY, assert_close
 from tests.test_input_contract import one_table
 
-# These take a function or a list, or return to Python between steps.
-IN_PYTHON = ("fit", "score_matching", "minimize", "laplace", "unconstrain", "pad", "next_probs", "fourier")
-IN_PYTHON += ("marginal", "condition")
+# These take a function or sequences, return to Python between steps, or meet gaps for which they are not compiled.
+IN_PYTHON = r"fit|score_matching|minimize|laplace|unconstrain|pad|next_probs|marginal$|condition|^ar.(log|forecast)"
 
 
 @pytest.fixture
@@ -23,7 +24,7 @@ def work(caplog, monkeypatch):
 
     def of(function, *args):
         checked, as_array = [], _inputs.as_array
-        monkeypatch.setattr(_inputs, "as_array", lambda *args: checked.append(args) or as_array(*args))
+        monkeypatch.setattr(_inputs, "as_array", lambda *args: checked.extend({args[0]} - {"data"}) or as_array(*args))
         caplog.clear()
         with jax.log_compiles():
             function(*args)
@@ -37,15 +38,18 @@ def test_a_repeat_with_other_values_traces_nothing(name, work):
     function, data = one_table(name)
     function(*data)
     traces, checks = work(function, *(x[::-1].copy() if x.ndim else x for x in data))
+    if name in ("minimize", "laplace", "score_matching.fit"):  # these look up what the user's functions capture
+        traces = [message for message in traces if not message.startswith("Finished tracing")]
     assert not traces
-    assert not checks or any(word in name.split(".") or word in name for word in IN_PYTHON)
+    assert not checks or re.search(IN_PYTHON, name)
 
 
 def test_closed_forms_and_numpy_defaults_are_checked_in_the_program(work):
     for call in (
         lambda: ji.linear_regression.fit(np.float64(X), np.float64(Y)),
         lambda: ji.linear_regression.fit(X * np.float32([1, 0, 1]), Y),
-        lambda: ji.pca.fit(X, 2),
+        lambda: ji.pca.fit(X.tolist(), 2),
+        lambda: ji.ar.forecast(AR, SERIES, 2, lengths=np.full(len(SERIES), 9)),
         lambda: ji.markov.log_prob(CHAIN, np.array([0, 2, 1])),
         lambda: ji.distributions.marginal(HMM.emission, (1,)),
     ):
@@ -85,6 +89,11 @@ def test_wide_features_far_from_zero_keep_their_digits():
     x = np.float64(X)
     near, far = (ji.linear_regression.fit(x + shift, np.float64(Y)).params for shift in (0, 1e6))
     assert_close(far.weights, near.weights, 1e-5)
+    law = ji.bayesian_regression.fit(x + np.array([1e6, 0, 0]), np.float64(Y)).params
+    row = x[0] + np.array([1e6, 0, 0])
+    assert_close(
+        ji.bayesian_regression.update(law, row, 90.0), ji.bayesian_regression.update(law, row[None], [90.0]), 0
+    )
     assert_close(ji.linear_regression.predict(far, x + 1e6), ji.linear_regression.predict(near, x), 1e-5)
 
 

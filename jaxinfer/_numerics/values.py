@@ -7,7 +7,6 @@ condition, the function runs again in Python, where it can name the cause.
 
 import contextlib
 import contextvars
-import dataclasses
 from collections.abc import Callable, Iterator
 from typing import Any
 
@@ -19,43 +18,39 @@ class NeededError(Exception):
     """The code that is being traced would do otherwise if it knew the values."""
 
 
-@dataclasses.dataclass
-class Assumptions:
-    narrowed: bool  # whether some data had 64 bits before the call rounded them
-    conditions: list[Array] = dataclasses.field(default_factory=list)
-
-
-_assumptions = contextvars.ContextVar[Assumptions | None]("assumptions", default=None)
+_conditions = contextvars.ContextVar[list[Array] | None]("conditions", default=None)
 
 
 @contextlib.contextmanager
-def noting(assumptions: Assumptions | None) -> Iterator[None]:
-    token = _assumptions.set(assumptions)
+def noting(conditions: list[Array] | None) -> Iterator[None]:
+    """Collect what is assumed in this list. With `None`, tracers are hidden as under any trace."""
+    token = _conditions.set(conditions)
     try:
         yield
     finally:
-        _assumptions.reset(token)
+        _conditions.reset(token)
 
 
-def were_narrowed() -> bool:
-    return bool((assumptions := _assumptions.get()) and assumptions.narrowed)
+def need_values() -> None:
+    """Send a plain call that is being traced back to Python."""
+    if _conditions.get() is not None:
+        raise NeededError
 
 
 def is_hidden(x: Any) -> bool:
     """Whether it is a tracer, or an array of which this process holds only a part."""
     if isinstance(x, jax.core.Tracer):
-        if _assumptions.get():
-            raise NeededError
+        need_values()
         return True
     return isinstance(x, Array) and not (x.is_fully_addressable or x.is_fully_replicated)
 
 
 def assume(condition: Callable[..., Any], *arrays: Any) -> bool:
     """Whether a plain call is being traced, and has noted that all of `condition(*arrays)` must hold."""
-    assumptions = _assumptions.get()
-    if assumptions is None or not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays)):
+    conditions = _conditions.get()
+    if conditions is None or not any(isinstance(x, jax.core.Tracer) for x in jax.tree.leaves(arrays)):
         return False
-    assumptions.conditions.append(jax.numpy.all(condition(*arrays)))
+    conditions.append(jax.numpy.all(condition(*arrays)))
     return True
 
 

@@ -11,6 +11,7 @@ from jax.scipy.linalg import solve_triangular
 from jaxinfer import _inputs, _predictor, _tables, linear_regression
 from jaxinfer._numerics import draws, shards, small
 from jaxinfer._numerics.compile import compiled, qr
+from jaxinfer._numerics.values import need_values
 from jaxinfer._predictor import Predictor, required
 from jaxinfer._public import on_any_mesh, pooling
 from jaxinfer._tables import Table
@@ -121,6 +122,7 @@ def update(params: Params, x: Any, y: Any, *, sample_weight: Any = None) -> Para
     `x` is `(N, D)` and `y` is `(N,)`. One row may also be given as `(D,)` and a scalar, as in a `lax.scan`.
     """
     if _inputs.as_array("y", y).ndim == 0:
+        need_values()  # a plain call would take these features for one, and might round them too early
         x, y = _inputs.as_array("x", x).reshape(1, -1), [y]
         sample_weight = None if sample_weight is None else [sample_weight]
     params, table = _accept(params, x, y, sample_weight)

@@ -60,9 +60,7 @@ def _check_key_place(signature: inspect.Signature, args: tuple[Any, ...], kwargs
         raise ValueError(f"the first argument must be {first}, but got a random key; {remedy}")
 
 
-def on_any_mesh[**P, R](function: Callable[P, R], *, per_item: bool = True) -> Callable[P, R]:
-    """Decorates a public function. Results that lead with the axis of the items are sharded as those are."""
-
+def _with_meshes[**P, R](function: Callable[P, R], *, per_item: bool) -> Callable[P, R]:
     signature = inspect.signature(function)
 
     @functools.wraps(function)
@@ -93,9 +91,19 @@ def on_any_mesh[**P, R](function: Callable[P, R], *, per_item: bool = True) -> C
         with use_abstract_mesh(mesh):
             return jax.tree.map(restore, results)
 
-    return compiled_whole(wrapped)
+    return wrapped
+
+
+def on_any_mesh[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """Decorates a public function. Results that lead with the axis of the items are sharded as those are."""
+    return compiled_whole(_with_meshes(function, per_item=True))
 
 
 def pooling[**P, R](function: Callable[P, R]) -> Callable[P, R]:
     """The same for a function whose results, such as parameters, belong to no single item. Each device has them all."""
-    return on_any_mesh(function, per_item=False)
+    return compiled_whole(_with_meshes(function, per_item=False))
+
+
+def pooling_in_python[**P, R](function: Callable[P, R]) -> Callable[P, R]:
+    """The same for one that always needs the values of its data, or returns to Python between steps."""
+    return _with_meshes(function, per_item=False)

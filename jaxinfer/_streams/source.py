@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxinfer import _inputs, _sequences
-from jaxinfer._public import pooling
+from jaxinfer._public import pooling_in_python
 
 _AGAIN = "Pass a function that returns a new iterator each time, or a list"
 
@@ -96,7 +96,7 @@ class Stream:
                 if self._is_void(arrays):
                     continue
                 self._check_shapes(arrays)
-                result = pooling(lambda arrays: function(self._accepted(arrays)))(self._padded(arrays))
+                result = pooling_in_python(lambda arrays: function(self._accepted(arrays)))(self._padded(arrays))
             except ValueError as error:
                 raise ValueError(f"chunk {index}: {error}") from error
             used = True

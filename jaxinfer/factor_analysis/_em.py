@@ -11,7 +11,7 @@ from jax import Array, lax
 from jaxinfer._fitting import Fit, Schedule, Update, iterate, schedule
 from jaxinfer._numerics import batching
 from jaxinfer._numerics.compile import compiled
-from jaxinfer._public import pooling
+from jaxinfer._public import pooling_in_python
 from jaxinfer._tables import Table
 from jaxinfer.constraints import frozen_fields
 from jaxinfer.factor_analysis import _data
@@ -59,7 +59,7 @@ class _Step:
         return Update(loss, following, lax.stop_gradient(gain), jnp.int32(0))
 
 
-@pooling
+@pooling_in_python
 def fit_em(
     params: Params,
     x: Any,

@@ -12,7 +12,7 @@ from jaxinfer import _inputs, _tables
 from jaxinfer._fitting import Fit, Race, iterate, schedule, seeding
 from jaxinfer._fitting.momentum import accelerate
 from jaxinfer._numerics.compile import compiled
-from jaxinfer._public import pooling
+from jaxinfer._public import pooling_in_python
 from jaxinfer._streams import Stream, example, fold, rows
 from jaxinfer._tables import Table
 from jaxinfer.constraints import frozen_fields
@@ -38,7 +38,7 @@ def _prepare(source: Table | Stream, allow_missing: Any) -> tuple[Data, bool]:
     return Data(source, found), allowed and (_inputs.is_traced(found) or bool(found.gaps))
 
 
-@pooling
+@pooling_in_python
 def fit_em(
     params: Params,
     x: Any,
@@ -74,7 +74,7 @@ def fit_em(
     return result
 
 
-@pooling
+@pooling_in_python
 def fit(
     key: Array,
     x: Any,

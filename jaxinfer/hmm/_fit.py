@@ -12,7 +12,7 @@ from jax import Array
 from jaxinfer import _inputs, _sequences
 from jaxinfer._fitting import Fit, Race, Schedule, iterate, schedule, seeding
 from jaxinfer._numerics.compile import compiled
-from jaxinfer._public import pooling
+from jaxinfer._public import pooling_in_python
 from jaxinfer._sequences import Method
 from jaxinfer._streams import Chunks, Stream, fold, sequences
 from jaxinfer.constraints import declared, frozen_fields
@@ -69,7 +69,7 @@ def _run(params: Params, y: Any, lengths: Any, frozen: Any, pseudocount: Any, me
     return result
 
 
-@pooling
+@pooling_in_python
 def fit_em(
     params: Params,
     y: Any,
@@ -112,7 +112,7 @@ def fit_em(
     return _run(params, y, lengths, frozen, pseudocount, method, schedule("hmm.fit_em", max_iters, tol, progress))
 
 
-@pooling
+@pooling_in_python
 def fit(
     key: Array,
     y: Any,

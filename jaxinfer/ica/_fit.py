@@ -11,7 +11,7 @@ from jaxinfer import _inputs, _tables
 from jaxinfer._fitting import Fit, Race, Schedule, quasi_newton, schedule
 from jaxinfer._numerics import spectrum
 from jaxinfer._numerics.compile import compiled
-from jaxinfer._public import pooling
+from jaxinfer._public import pooling_in_python
 from jaxinfer._tables import Table
 from jaxinfer.factor_analysis import _data, _descent
 from jaxinfer.factor_analysis import _fit as _factors
@@ -22,7 +22,7 @@ from jaxinfer.ica._inference import Params
 from jaxinfer.ica._unmixing import White
 
 
-@pooling
+@pooling_in_python
 def fit(
     key: Array,
     x: Any,

@@ -13,7 +13,7 @@ from jaxinfer import _inputs, _tables
 from jaxinfer._fitting import Fit, Race, Schedule, iterate, schedule, seeding
 from jaxinfer._fitting.momentum import accelerate
 from jaxinfer._numerics.compile import compiled
-from jaxinfer._public import pooling
+from jaxinfer._public import pooling, pooling_in_python
 from jaxinfer._streams import Stream, fold, rows
 from jaxinfer._tables import Table
 from jaxinfer.constraints import frozen_fields
@@ -33,7 +33,7 @@ def _scale(data: Table | Stream, plan: Schedule) -> Any:
     return np.finfo(np.float32).tiny if plan.tol is None else fold(lambda table: table.count, data)
 
 
-@pooling
+@pooling_in_python
 def fit_em(
     params: Params,
     x: Any,
@@ -94,7 +94,7 @@ def seed(key: Array, x: Any, num_clusters: int, *, sample_weight: Any = None) ->
     return Params(_tables.explained(_starts(key, few, count, 1).centers[0], table))
 
 
-@pooling
+@pooling_in_python
 def fit(
     key: Array,
     x: Any,

@@ -13,7 +13,7 @@ from jaxinfer import _inputs, _sequences
 from jaxinfer._fitting import Fit, Schedule, iterate, schedule
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.small import sum_outer
-from jaxinfer._public import pooling
+from jaxinfer._public import pooling_in_python
 from jaxinfer._sequences import Method
 from jaxinfer._streams import Chunks, Stream, fold, sequences
 from jaxinfer.constraints import declared, frozen_fields
@@ -22,7 +22,7 @@ from jaxinfer.lgssm._inference import check_density
 from jaxinfer.lgssm._params import Data, Params, accept, varies
 
 
-@pooling
+@pooling_in_python
 def fit_em(
     params: Params,
     y: Any,
@@ -84,7 +84,7 @@ def _run(params: Params, y: Any, inputs: Any, lengths: Any, frozen: Any, method:
     return result
 
 
-@pooling
+@pooling_in_python
 def fit(
     key: Array,
     y: Any,

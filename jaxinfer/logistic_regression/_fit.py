@@ -12,7 +12,7 @@ from jaxinfer._fitting import Fit, Schedule, gradient, iterate, schedule, warn_u
 from jaxinfer._numerics.compile import compiled
 from jaxinfer._numerics.implicit import with_derivatives
 from jaxinfer._predictor import required
-from jaxinfer._public import pooling
+from jaxinfer._public import pooling_in_python
 from jaxinfer._tables import Table
 from jaxinfer.constraints import nonnegative
 from jaxinfer.logistic_regression import _curvature, _links, _newton
@@ -35,7 +35,7 @@ class _Options(NamedTuple):
     plan: _curvature.Plan
 
 
-@pooling
+@pooling_in_python
 def fit(
     x: Any,
     y: Any,

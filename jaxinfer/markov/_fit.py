@@ -10,7 +10,7 @@ from jax import Array
 from jaxinfer import _inputs, _sequences
 from jaxinfer._fitting import Fit, closed_form
 from jaxinfer._numerics.compile import compiled
-from jaxinfer._public import pooling
+from jaxinfer._public import pooling_in_python
 from jaxinfer._streams import Chunks
 from jaxinfer._streams.summaries import on_host
 from jaxinfer.distributions._discrete import as_pseudocount
@@ -28,7 +28,7 @@ DENSE_ENTRIES = 2**20
 MOST_AXES, MOST_ENTRIES = 30, 2**30
 
 
-@pooling
+@pooling_in_python
 def fit(
     symbols: Any,
     num_symbols: int,
